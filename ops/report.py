@@ -1,0 +1,113 @@
+"""What ran, and why: calls by route and shape, guard hits, and each fallback's reason."""
+
+import logging
+import threading
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+logger = logging.getLogger("clearattn")
+
+
+class Shape(NamedTuple):
+    batch: int
+    heads: int
+    queries: int
+    keys: int
+    head_size: int
+
+    def __str__(self) -> str:
+        return f"{self.batch} x {self.heads} heads, {self.queries} x {self.keys} tokens, size {self.head_size}"
+
+
+@dataclass
+class Report:
+    """A snapshot of the counts. `calls` holds only what our kernels served; `fallbacks` what torch or the host did."""
+
+    calls: Counter[tuple[str, Shape]] = field(default_factory=Counter)
+    fallbacks: Counter[str] = field(default_factory=Counter)
+    quantised_heads: int = 0
+    guarded_heads: int = 0
+    first_nan_layer: str | None = None
+
+    @property
+    def routes(self) -> Counter[str]:
+        """Calls by route, all shapes together."""
+        totals: Counter[str] = Counter()
+        for (route, _), count in self.calls.items():
+            totals[route] += count
+        return totals
+
+    def __str__(self) -> str:
+        if not self.calls and not self.fallbacks:
+            return "No attention call reached ClearAttention."
+        lines = [f"ClearAttention's kernels served {self.calls.total()} calls."]
+        lines += [f"  {count:6d}  {route}: {shape}" for (route, shape), count in self.calls.most_common()]
+        if self.quantised_heads:
+            lines.append(f"The guard redid {self.guarded_heads} of {self.quantised_heads} 8-bit heads in 16 bits.")
+        if self.fallbacks:
+            lines.append(f"Stock attention served {self.fallbacks.total()} calls.")
+            lines += [f"  {count:6d}  {reason}" for reason, count in self.fallbacks.most_common()]
+        if self.first_nan_layer is not None:
+            lines.append(f"A NaN or Inf first arrived in the inputs of: {self.first_nan_layer}")
+        return "\n".join(lines)
+
+
+_lock = threading.Lock()
+_calls: Counter[tuple[str, Shape]] = Counter()
+_fallbacks: Counter[str] = Counter()
+_logged_reasons: set[str] = set()
+_layer_numbers: dict[str, int] = {}
+_device_tallies: dict[torch.device, torch.Tensor] = {}
+
+
+def record_call(route_and_shape: tuple[str, Shape]) -> None:
+    with _lock:
+        _calls[route_and_shape] += 1
+
+
+def record_fallback(reason: str) -> None:
+    """Count a call that stock attention serves, and log its reason the first time."""
+    with _lock:
+        _fallbacks[reason] += 1
+        is_new = reason not in _logged_reasons
+        _logged_reasons.add(reason)
+    if is_new:
+        logger.warning("ClearAttention is using stock attention: %s", reason)
+
+
+def layer_number(label: str) -> int:
+    """The positive number by which kernels name the layer `label`."""
+    if label not in _layer_numbers:
+        with _lock:
+            _layer_numbers.setdefault(label, len(_layer_numbers) + 1)
+    return _layer_numbers[label]
+
+
+def device_tally(device: torch.device) -> torch.Tensor:
+    """What kernels count without telling the host: [8-bit heads, guarded heads, first layer to receive a NaN]."""
+    if device not in _device_tallies:
+        with _lock, torch.inference_mode(False):
+            _device_tallies.setdefault(device, torch.zeros(3, dtype=torch.int64, device=device))
+    return _device_tallies[device]
+
+
+def report(reset: bool = False) -> Report:
+    """What ran since the last reset. Reading the guard's counts waits for the GPU."""
+    with _lock:
+        snapshot = Report(_calls.copy(), _fallbacks.copy())
+        labels = list(_layer_numbers)
+        for tally in _device_tallies.values():
+            quantised, guarded, nan_layer = tally.tolist()
+            snapshot.quantised_heads += quantised
+            snapshot.guarded_heads += guarded
+            if nan_layer and snapshot.first_nan_layer is None:
+                snapshot.first_nan_layer = labels[nan_layer - 1] or "an unlabelled call"
+            if reset:
+                tally.zero_()
+        if reset:
+            _calls.clear()
+            _fallbacks.clear()
+    return snapshot
