@@ -1,0 +1,131 @@
+"""Serve calls of torch's `scaled_dot_product_attention` with our kernels."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ..ops.attention import attention
+from ..ops.precision import parse_precision
+from ..ops.report import record_fallback
+from .rebind import rebind
+
+# The built-in itself: `torch.nn.functional`'s name for it is a favourite target of other patches.
+TORCH_SDPA = torch._C._nn.scaled_dot_product_attention
+_MULTI_HEAD_ATTENTION: Any = torch.nn.functional.multi_head_attention_forward
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def note_fallback(reason: str) -> None:
+    """`record_fallback` for code that torch.compile may trace, where it counts once, while tracing."""
+    record_fallback(reason)
+
+
+# What `torch.compiler.assume_constant_result` does, without importing the compiler and Triton with it.
+note_fallback._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _mode_is_active(class_name: str) -> bool:
+    for depth in range(torch._C._len_torch_function_stack()):
+        if type(torch._C._get_function_stack_at(depth)).__name__ == class_name:
+            return True
+    return False
+
+
+def note_declined(reason: str) -> None:
+    """Count a call that goes on to torch's attention, unless an enclosing `patched` block will see and count it."""
+    if not _mode_is_active("RedirectMode"):
+        note_fallback(reason)
+
+
+def declined_reason(query: Tensor, key: Tensor, value: Tensor, attn_mask: object, dropout_p: float) -> str | None:
+    """Why this call means something that `attention` cannot express, or None."""
+    if dropout_p:
+        return "the call asks for dropout"
+    for argument in (query, key, value, attn_mask):
+        if argument is not None and type(argument) not in _PLAIN_TYPES:
+            return f"an argument is a {type(argument).__name__}, not a plain tensor"
+    if query.is_nested:
+        return "the inputs are nested tensors"
+    if _mode_is_active("AttentionScoreSkipFunctionMode"):
+        return "layer-skip guidance replaces this layer's attention"
+    return None
+
+
+def _shapes_agree(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
+    """Whether the inputs have one batch shape, and heads that the keys match or may share."""
+    q, k, v = query.shape, key.shape, value.shape
+    if len(q) != len(k) or len(q) < 2 or k[:-1] != v[:-1] or q[:-3] != k[:-3]:
+        return False
+    return len(q) == 2 or q[-3] == k[-3] or k[-3] == 1 or enable_gqa
+
+
+def _as_four_dims(tensor: Tensor, batch_shape: torch.Size) -> Tensor:
+    tensor = tensor[(None,) * (len(batch_shape) + 3 - tensor.ndim)]
+    return tensor.expand(*batch_shape, -1, -1, -1).flatten(0, -4)
+
+
+def serve_sdpa(
+    precision: str,
+    label: str,
+    /,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Torch's `scaled_dot_product_attention`, after two arguments of our own."""
+    reason = declined_reason(query, key, value, attn_mask, dropout_p)
+    if reason is None and not _shapes_agree(query, key, value, enable_gqa):
+        reason = "the query, key and value differ in batch or head shape"
+    if reason is not None:
+        note_declined(reason)
+        return TORCH_SDPA(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+
+    if query.ndim == 4:
+        return attention(
+            query, key, value, attn_mask, is_causal=is_causal, scale=scale, precision=precision, label=label
+        )
+    batch_shape = query.shape[:-3] or torch.Size([1])
+    q, k, v = (_as_four_dims(tensor, batch_shape) for tensor in (query, key, value))
+    mask = None if attn_mask is None else _as_four_dims(attn_mask, batch_shape)
+    out = attention(q, k, v, mask, is_causal=is_causal, scale=scale, precision=precision, label=label)
+    return out.reshape(*query.shape[:-1], value.shape[-1])
+
+
+@functools.cache
+def _multi_head_attention(precision: str) -> Callable[..., Any]:
+    """`nn.MultiheadAttention`'s function on our kernels. A mode sees that function whole, not the call inside it."""
+    return rebind(_MULTI_HEAD_ATTENTION, {"scaled_dot_product_attention": functools.partial(serve_sdpa, precision, "")})
+
+
+class RedirectMode(TorchFunctionMode):
+    """While entered, sends this thread's `scaled_dot_product_attention` calls to our kernels."""
+
+    def __init__(self, precision: str, label: str = "") -> None:
+        super().__init__()
+        self.precision = precision
+        self.label = label
+        self.saw_attention = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is TORCH_SDPA:
+            if not torch.compiler.is_compiling():
+                self.saw_attention = True
+            return serve_sdpa(self.precision, self.label, *args, **(kwargs or {}))
+        if func is _MULTI_HEAD_ATTENTION and not torch.compiler.is_compiling():
+            func = _multi_head_attention(self.precision)
+        return func(*args, **kwargs) if kwargs else func(*args)
+
+
+def patched(*, precision: str = "auto") -> RedirectMode:
+    """Inside `with patched():`, this thread's `scaled_dot_product_attention` calls run on our kernels."""
+    return RedirectMode(parse_precision(precision))
