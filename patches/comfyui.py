@@ -1,0 +1,101 @@
+"""Puts ClearAttention on a clone of a ComfyUI model, and follows its sampling runs and steps."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from comfy.model_patcher import ModelPatcher
+from comfy.patcher_extension import CallbacksMP, WrappersMP
+
+from ..ops.precision import parse_precision
+from ..ops.support import unserved_reason
+from .comfyui_blocks import BlockNumbering, resolve_blocks
+from .comfyui_override import AttentionOverride, Plan, following
+from .comfyui_runs import recording
+
+KEY = "clearattn"
+SLOT = "optimized_attention_override"
+
+
+def patch_model(
+    model: ModelPatcher,
+    *,
+    precision: str,
+    exact_first_share: float,
+    exact_last_share: float,
+    exact_blocks: str,
+    measure: bool,
+) -> ModelPatcher:
+    """A clone of `model` whose attention runs on our kernels. Patching a patched model replaces its settings."""
+    for name, share in (("exact_first_share", exact_first_share), ("exact_last_share", exact_last_share)):
+        if not 0 <= share <= 1:
+            raise ValueError(f"{name} is a share of the steps, from 0 to 1; got {share}")
+    blocks = BlockNumbering(model.get_model_object("diffusion_model"))
+    plan = Plan(parse_precision(precision), resolve_blocks(exact_blocks, blocks.count))
+
+    patched = model.clone()
+    if plan.exact_blocks or measure:
+        blocks.make_blocks_announce_themselves(patched)
+    options = patched.model_options["transformer_options"]
+    previous = options.get(SLOT)
+    if isinstance(previous, AttentionOverride):
+        previous = previous.previous
+    options[SLOT] = AttentionOverride(plan, blocks, previous)
+
+    sampling = _Sampling(options[SLOT], exact_first_share, exact_last_share, measure)
+    for kind, wrapper in ((WrappersMP.OUTER_SAMPLE, sampling.run), (WrappersMP.CALC_COND_BATCH, sampling.step)):
+        patched.remove_wrappers_with_key(kind, KEY)
+        patched.add_wrapper_with_key(kind, KEY, wrapper)
+    patched.remove_callbacks_with_key(CallbacksMP.ON_PRE_RUN, KEY)
+    patched.add_callback_with_key(CallbacksMP.ON_PRE_RUN, KEY, _prepare_device)
+    return patched
+
+
+def is_exact_step(sigma: float, schedule: list[float], first_share: float, last_share: float) -> bool:
+    """Whether the step at noise level `sigma` is among the first or last share of `schedule`, rounded up."""
+    steps = len(schedule) - 1
+    step = sum(sigma <= later * (1 + 1e-5) for later in schedule[1:-1])
+    first, last = (math.ceil(round(share * steps, 6)) for share in (first_share, last_share))
+    return step < first or step >= steps - last
+
+
+def _prepare_device(model: ModelPatcher) -> None:
+    # A GPU's first use allocates tensors that last. That must not happen inside the model's forward pass,
+    # which may be traced by torch.compile or have its allocations recorded by the host.
+    probe = torch.empty(1, 1, 1, 64, dtype=torch.float16, device=model.load_device)
+    unserved_reason(probe, probe)
+
+
+class _Sampling:
+    """The wrappers around a sampler's whole run and around each of its steps."""
+
+    def __init__(self, override: AttentionOverride, first_share: float, last_share: float, measure: bool) -> None:
+        self.override = override
+        self.shares = (first_share, last_share)
+        self.measure = measure
+        self.plan = override.plan
+
+    def run(self, executor: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.override.failures.clear()
+        with recording(self.measure) as observer:
+            self.plan = self.override.plan._replace(observer=observer)
+            return executor(*args, **kwargs)
+
+    def step(
+        self,
+        executor: Callable[..., Any],
+        model: torch.nn.Module,
+        conds: list[Any],
+        x: torch.Tensor,
+        sigmas: torch.Tensor,
+        model_options: dict[str, Any],
+    ) -> Any:
+        plan = self.plan
+        # Reading sigma waits for the GPU, so it is done once a step and only when it matters.
+        if any(self.shares):
+            schedule = model_options["transformer_options"]["sample_sigmas"].tolist()
+            if is_exact_step(sigmas.max().item(), schedule, *self.shares):
+                plan = plan._replace(precision="exact")
+        with following(plan):
+            return executor(model, conds, x, sigmas, model_options)
