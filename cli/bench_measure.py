@@ -1,0 +1,108 @@
+"""Measure every contender on one case, under the same conditions."""
+
+import itertools
+import math
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ..ops.captures import Capture
+from ..ops.precision import ERROR_BOUNDS
+from ..ops.timing import Timer
+from ..ops.trial import SpotCheck, describe_route
+from .bench_cases import Case
+from .contenders import Contender, Declined
+
+# A contender sits out the later rounds once it has used this much device time for each round asked for.
+ROUND_BUDGET_MS = 70
+MAX_INPUT_SETS = 64
+# A peer with a larger error on Gaussian input has not computed attention, so its time is no yardstick.
+PEER_ERROR_LIMIT = 0.15
+
+
+@dataclass
+class Measurement:
+    ms: float | None = None
+    host_us: float | None = None
+    peak_memory_in_q: float | None = None
+    error: float | None = None
+    samples_ms: Sequence[float] = ()
+    route: str = ""
+    guarded_heads: int = 0
+    # Why there is no time, or why it does not count.
+    problem: str = ""
+
+
+def measure_case(
+    case: Case, contenders: Sequence[Contender], device: torch.device, rounds: int, seed: int
+) -> dict[str, Measurement]:
+    calls = input_sets(case, device, seed)
+    spot_check = SpotCheck(*calls[0][:4])
+    measurements = {contender.name: _first_call(contender, calls[0], spot_check) for contender in contenders}
+    timers = [
+        (contender, _start_timer(contender, calls, measurements[contender.name]))
+        for contender in contenders
+        if measurements[contender.name].error is not None
+    ]
+
+    # Taking turns, each round led by another contender, shares out the clock drops that a hot GPU makes.
+    for round_number in range(rounds):
+        for contender, timer in timers:
+            if len(timer.samples) <= round_number and timer.spent_ms < rounds * ROUND_BUDGET_MS:
+                with contender.context():
+                    timer.sample()
+        timers = timers[1:] + timers[:1]
+
+    for contender, timer in timers:
+        result = measurements[contender.name]
+        result.ms, result.host_us = timer.device_ms, timer.host_ms * 1e3
+        result.samples_ms = [device_ms for device_ms, _ in timer.samples]
+    return measurements
+
+
+def input_sets(case: Case, device: torch.device, seed: int) -> list[Capture]:
+    """Gaussian bfloat16 views of NHD memory: enough sets that none is still in the L2 cache when its turn comes."""
+    generator = torch.Generator(device).manual_seed(seed)
+
+    def gaussian(tokens: int) -> torch.Tensor:
+        shape = (case.batch, tokens, case.heads, case.head_size)
+        return torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16).transpose(1, 2)
+
+    mask = None
+    if case.visible_keys is not None:
+        mask = (torch.arange(case.keys, device=device) < case.visible_keys).repeat(case.batch, 1, 1, 1)
+    bytes_read = 2 * case.batch * case.heads * case.head_size * (case.queries + 2 * (case.visible_keys or case.keys))
+    cache = torch.cuda.get_device_properties(device).L2_cache_size if device.type == "cuda" else 0
+    count = min(MAX_INPUT_SETS, max(1, math.ceil(3 * cache / bytes_read)))
+    return [Capture(gaussian(case.queries), gaussian(case.keys), gaussian(case.keys), mask) for _ in range(count)]
+
+
+def _first_call(contender: Contender, call: Capture, spot_check: SpotCheck) -> Measurement:
+    """Compiles whatever the contender needs, and finds its route and error."""
+    try:
+        out, ran = contender.attempt(call)
+    except Declined as reason:
+        return Measurement(problem=f"cannot run: {reason}")
+    except torch.OutOfMemoryError:
+        return Measurement(problem="cannot run: out of memory")
+    except Exception as error:
+        traceback.print_exc()
+        return Measurement(problem=f"FAILED: {type(error).__name__}")
+    measured, limit = spot_check.error(out), ERROR_BOUNDS.get(contender.name, PEER_ERROR_LIMIT)
+    problem = "" if measured <= limit else f"{'FAILED' if contender.is_ours else 'wrong'}: error over {limit}"
+    return Measurement(error=measured, route=describe_route(ran), guarded_heads=ran.guarded_heads, problem=problem)
+
+
+def _start_timer(contender: Contender, calls: Sequence[Capture], result: Measurement) -> Timer:
+    """The timer's own first call also gives the peak memory, now that nothing is compiled or cached any more."""
+    q, attend, turns = calls[0].q, contender.attend, itertools.cycle(calls)
+    if q.is_cuda:
+        torch.cuda.reset_peak_memory_stats(q.device)
+        held = torch.cuda.memory_allocated(q.device)
+    with contender.context():
+        timer = Timer(lambda: attend(next(turns)), q.device)
+    if q.is_cuda:
+        result.peak_memory_in_q = (torch.cuda.max_memory_allocated(q.device) - held) / q.nbytes
+    return timer

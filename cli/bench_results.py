@@ -1,0 +1,150 @@
+"""What `bench` makes of its measurements: ratios, targets, tables and the chart."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from ..ops.precision import PRECISIONS
+from .bench_cases import Case
+from .bench_measure import Measurement
+from .options import PEERS
+from .output import cell, dot_chart, geometric_mean, table
+
+TORCH = tuple(name for name in PEERS if name.startswith("torch"))
+
+
+@dataclass(frozen=True)
+class CaseResult:
+    case: Case
+    measurements: dict[str, Measurement]
+
+    @property
+    def times(self) -> dict[str, float]:
+        """The milliseconds of every contender that gave the right answer."""
+        return {name: m.ms for name, m in self.measurements.items() if m.ms is not None and not m.problem}
+
+    def fastest(self, rivals: Sequence[str]) -> str | None:
+        times = self.times
+        return min((name for name in rivals if name in times), key=times.__getitem__, default=None)
+
+    def speed(self, name: str, rivals: Sequence[str]) -> float | None:
+        """How many times as fast `name` is as the fastest of `rivals`."""
+        rival = self.fastest(rivals)
+        return self.times[rival] / self.times[name] if rival and name in self.times else None
+
+
+@dataclass
+class BenchResults:
+    consumer: bool
+    cases: list[CaseResult]
+
+    @property
+    def yardstick(self) -> tuple[str, Sequence[str]]:
+        """What the targets are multiples of."""
+        return ("comfy-kitchen", ("comfy-kitchen",)) if self.consumer else ("torch's best", TORCH)
+
+    @property
+    def precisions(self) -> list[str]:
+        return [name for name in PRECISIONS if any(name in result.measurements for result in self.cases)]
+
+    @property
+    def failed(self) -> bool:
+        return any(m.problem.startswith("FAILED") for result in self.cases for m in result.measurements.values())
+
+    def meets_target(self, result: CaseResult, name: str) -> bool | None:
+        target, rivals = result.case.targets.get(name), self.yardstick[1]
+        if target is None or result.fastest(rivals) is None:
+            return None
+        return (result.speed(name, rivals) or 0) >= target
+
+    def mean_speed(self, name: str, *, long_dense_only: bool = False) -> float | None:
+        chosen = [result for result in self.cases if result.case.is_long_dense or not long_dense_only]
+        return geometric_mean(speed for result in chosen if (speed := result.speed(name, PEERS)))
+
+    def as_json(self) -> dict[str, object]:
+        cases = [
+            asdict(result.case)
+            | {
+                "best_peer": result.fastest(PEERS),
+                "contenders": {
+                    name: asdict(measurement)
+                    | {
+                        "over_yardstick": result.speed(name, self.yardstick[1]),
+                        "over_best_peer": result.speed(name, PEERS),
+                        "meets_target": self.meets_target(result, name),
+                    }
+                    for name, measurement in result.measurements.items()
+                },
+            }
+            for result in self.cases
+        ]
+        means = {
+            name: {"all": self.mean_speed(name), "long_dense": self.mean_speed(name, long_dense_only=True)}
+            for name in self.precisions
+        }
+        return {"yardstick": self.yardstick[0], "geometric_mean_over_best_peer": means, "cases": cases}
+
+    def details(self) -> str:
+        rows = [
+            [
+                result.case.name,
+                name,
+                cell(m.ms, ".4g"),
+                cell(m.host_us, ".0f"),
+                cell(m.peak_memory_in_q, ".2f"),
+                cell(m.error, ".4f"),
+                "; ".join(filter(None, [m.problem, m.route, m.guarded_heads and f"{m.guarded_heads} heads redone"])),
+            ]
+            for result in self.cases
+            for name, m in result.measurements.items()
+        ]
+        return table(["Case", "Contender", "ms", "Host us", "Peak memory / Q", "Error", "Route"], rows)
+
+    def summary(self) -> str:
+        label, rivals = self.yardstick
+        header = ["Case", "B, H, Lq, Lk, D", "Best peer, ms"]
+        header += [column for name in self.precisions for column in (f"{name}, ms", f"over {label} (target)")]
+        rows = []
+        for result in self.cases:
+            peer = result.fastest(PEERS)
+            row = [result.case.name, result.case.shape, f"{result.times[peer]:.4g} {peer}" if peer else ""]
+            for name in self.precisions:
+                verdict, measurement = self.meets_target(result, name), result.measurements[name]
+                target = "" if verdict is None else f" ({result.case.targets[name]:g}{'' if verdict else ', MISSED'})"
+                row += [
+                    measurement.problem.split(":")[0] or cell(measurement.ms, ".4g"),
+                    cell(result.speed(name, rivals), ".2f", "x") + target,
+                ]
+            rows.append(row)
+        return "\n\n".join([table(header, rows), *map(self._verdict, self.precisions)])
+
+    def _verdict(self, name: str) -> str:
+        speeds = {result.case.name: speed for result in self.cases if (speed := result.speed(name, PEERS))}
+        if not speeds:
+            return f"{name}: no case has both its time and a peer's."
+        text = f"{name}: {self.mean_speed(name):.2f}x the best peer of each case"
+        text += f" (geometric mean over {len(speeds)} of {len(self.cases)} cases)."
+        long_dense = [r.case.name for r in self.cases if r.case.is_long_dense and r.case.name in speeds]
+        if long_dense:
+            text += f" Long dense cases: {', '.join(f'{case} {speeds[case]:.2f}x' for case in long_dense)}."
+        verdicts = [verdict for result in self.cases if (verdict := self.meets_target(result, name)) is not None]
+        if verdicts:
+            text += f" Meets {sum(verdicts)} of {len(verdicts)} targets, which are set for an H100 or H200."
+        host_us = statistics.median(us for result in self.cases if (us := result.measurements[name].host_us))
+        return f"{text} Median host time {host_us:.0f} us."
+
+    def draw(self, path: Path, title: str) -> None:
+        rows = {
+            result.case.name: {name: speed for name in result.times if (speed := result.speed(name, PEERS))}
+            for result in self.cases
+        }
+        dot_chart(
+            path,
+            rows,
+            ours=PRECISIONS,
+            title=f"Speed of the whole call\n{title}",
+            axis_label="times as fast as the best peer of the case (further right is better)",
+            guides={"best peer": 1},
+            limits=(0.001, 1000),
+        )
