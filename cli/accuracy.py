@@ -77,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
     device = default_device()
     require_kernels(device)
     contenders = find_contenders(args.contenders or CONTENDERS, required=bool(args.contenders))
-    machine = describe_machine(device)
+    machine = describe_machine(device, contenders)
     title = machine_line(machine, args.consumer)
     stem = f"accuracy{'-captures' if files else ''}{'-consumer' if args.consumer else ''}"
 

@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
         raise argparse.ArgumentTypeError("these shapes need a GPU; in Triton's interpreter, give a small --shape")
     names = args.contenders or (CONSUMER_CONTENDERS if args.consumer else CONTENDERS)
     contenders = find_contenders(names, required=bool(args.contenders))
-    machine = describe_machine(device)
+    machine = describe_machine(device, contenders)
     title, setting = machine_line(machine, args.consumer), {"machine": machine, "consumer": args.consumer}
     stem = "bench-consumer" if args.consumer else "bench"
 

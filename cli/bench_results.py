@@ -1,5 +1,6 @@
 """What `bench` makes of its measurements: ratios, targets, tables and the chart."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -144,7 +145,7 @@ class BenchResults:
             rows,
             ours=PRECISIONS,
             title=f"Speed of the whole call\n{title}",
-            axis_label="times as fast as the best peer of the case (further right is better)",
+            axis_label="times as fast as the best peer of the case (right is better; anything slower than 0.2 is drawn there)",
             guides={"best peer": 1},
-            limits=(0.001, 1000),
+            limits=(0.2, math.inf),
         )

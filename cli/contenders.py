@@ -79,11 +79,11 @@ def find_contenders(names: Sequence[str], *, required: bool) -> list[Contender]:
     return contenders
 
 
-def describe_machine(device: torch.device) -> dict[str, str]:
+def describe_machine(device: torch.device, contenders: Sequence[Contender]) -> dict[str, str]:
     """The device, and the versions of whatever is being compared on it."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU (Triton's interpreter)"
     facts = {"device": name, "torch": str(torch.__version__), "triton": importlib.import_module("triton").__version__}
-    for package in ("comfy-kitchen", "sageattention"):
+    for package in sorted({"comfy-kitchen", "sageattention"} & {contender.name for contender in contenders}):
         with suppress(importlib.metadata.PackageNotFoundError):
             facts[package] = importlib.metadata.version(package)
     return facts

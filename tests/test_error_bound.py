@@ -114,8 +114,11 @@ def test_every_head_is_within_the_bound(precision, variant, device):
     failures = []
     for seed in range(first, first + count):
         x = draw(precision, variant, seed, device)
-        if problem := broken_promise(x, precision):
-            shapes = f"q {tuple(x.q.shape)}, {x.k.shape[2]} keys"
-            failures.append(f"{precision} {variant} seed {seed}: {x.recipe}, {shapes}: {problem}")
+        name = f"{precision} {variant} seed {seed}: {x.recipe}, q {tuple(x.q.shape)}, {x.k.shape[2]} keys"
+        try:
+            if problem := broken_promise(x, precision):
+                failures.append(f"{name}: {problem}")
+        except Exception as error:
+            raise AssertionError("\n".join([*failures, f"{name}: raised {error!r}"])) from error
     if failures:
         pytest.fail("\n".join([f"{len(failures)} of {count} draws broke the promise", *failures]), pytrace=False)
