@@ -1,5 +1,20 @@
-"""Numbers that the kernels and the reference must agree on. Importable without Triton."""
+"""Numbers that kernels, their launch code and the reference must agree on. Importable without Triton."""
 
 # An additive mask hides a key that it puts this far below the row's best key. Padding spelled -10000 is -9984 in
 # bfloat16, and real biases stay far above that.
 HIDING_GAP = 8192.0
+# Added in float32, as torch adds it, a bias this negative absorbs the scores: a row with no better key is uniform.
+ABSORBING_BIAS = -(2.0**28)
+
+# The guard computes this many query rows of each head exactly, and weighs the evidence in this many programs.
+PROBE_ROWS = 32
+JUDGE_PARTS = 8
+EVIDENCE_FIELDS = 8
+
+# A mask that differs between queries is surveyed in strips of this many rows.
+STRIP_ROWS = 16
+# A tile list begins with its counts of full and partial tiles, then the first and last key in use.
+LIST_HEADER = 4
+
+# Room for one per-channel statistic of the largest head.
+STATS_WIDTH = 256

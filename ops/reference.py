@@ -2,7 +2,7 @@
 
 import torch
 
-from ..kernels.constants import HIDING_GAP
+from ..kernels.constants import ABSORBING_BIAS, HIDING_GAP
 
 Window = int | tuple[int | None, int | None] | None
 
@@ -54,7 +54,8 @@ def weigh_values(
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     hidden = bias == -torch.inf
     empty = hidden.all(-1, keepdim=True)
-    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale) + bias
+    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    scores = torch.where(bias <= ABSORBING_BIAS, scores * 0, scores) + bias
     scores = scores.masked_fill(hidden, -torch.inf).masked_fill(empty, 0)
     finite = v.isfinite()
     out = scores.softmax(-1) @ v.masked_fill(~finite, 0)

@@ -1,0 +1,119 @@
+"""The arguments that every kernel takes: `(buffers, sizes, layer, C)`, with `C` the compile-time `Config`."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+
+class Buffers(NamedTuple):
+    """Pointers. One that a call does not use may point anywhere."""
+
+    q: Any
+    k: Any
+    v: Any
+    out: Any
+    lse: Any
+    mask: Any
+    q_lens: Any  # cumulative, when sequences are packed
+    kv_lens: Any
+    tally: Any
+    # The rest is scratch memory, laid out by `workspace.py`.
+    key_used: Any
+    best_bias: Any
+    tile_kinds: Any
+    tile_lists: Any
+    k_tiles: Any
+    v_tiles: Any
+    v_sums: Any
+    tile_scales: Any
+    channel_stats: Any
+    probe_out: Any
+    probe_lse: Any
+    row_risk: Any
+    evidence: Any
+
+
+class Strides(NamedTuple):
+    """In elements; 0 along an axis that broadcasts. A mask's last two axes are queries and keys."""
+
+    batch: Any
+    head: Any
+    token: Any
+    channel: Any
+
+
+class Sizes(NamedTuple):
+    """Run-time numbers. No kernel is specialised on their values, so a new length compiles nothing."""
+
+    q: Strides
+    k: Strides
+    v: Strides
+    out: Strides
+    mask: Strides
+    scale: Any
+    batch: Any
+    heads: Any
+    group: Any  # query heads per key head
+    queries: Any  # over all sequences, when they are packed
+    keys: Any
+    mask_keys: Any  # `keys` again, known to be a multiple of 16 when the mask is aligned
+    left: Any  # how far before and after its own position a query sees
+    right: Any
+    plan_batch: Any  # the batch items and heads that have tile lists of their own: all, or 1
+    plan_heads: Any
+    key_slots: Any  # quantised tiles per key head, over the whole batch
+    chunks: Any  # programs that share one head's keys in the quantising pass
+    narrow_heads: Any  # trailing heads that the Hopper kernel cuts into shorter row blocks
+
+
+@dataclass(frozen=True)
+class Config:
+    """Everything a compiled kernel depends on."""
+
+    dtype: str  # "fp16" or "bf16"
+    head_size: int
+    value_size: int
+    block_d: int
+    block_v: int
+    pv: str = "exact"  # "exact" keeps Q.K in 16 bits too; "bf16", "int8" and "fp8" follow an INT8 Q.K
+    hopper: bool = False
+    block_m: int = 64
+    block_n: int = 64
+    plan_rows: int = 64  # query rows that share a tile list
+    warps: int = 4
+    stages: int = 2
+    registers: int | None = None
+    single_tile: bool = False  # all keys fit one tile, so there is no loop
+    overlap_launches: bool = False
+    v_in_place: bool = False
+    mask: str = ""  # its element type, if there is one; "u8" is boolean
+    mask_has_rows: bool = False
+    mask_aligned: bool = False
+    banded: bool = False  # causal or windowed
+    has_q_lens: bool = False
+    has_kv_lens: bool = False
+    packed: bool = False
+    with_lse: bool = False
+    aligned: bool = True  # rows of q, k and v are contiguous and start on 16 bytes
+    negative_scale: bool = False
+    error_limit: float = 0.0  # the estimated error at which the guard redoes a head
+    knobs: tuple = ()
+
+    MASK_FIELDS: ClassVar = (
+        "block_n",
+        "plan_rows",
+        "mask",
+        "mask_has_rows",
+        "mask_aligned",
+        "banded",
+        "has_q_lens",
+        "has_kv_lens",
+    )
+
+    @property
+    def plan_per_row(self) -> bool:
+        """Whether the mask, with the band, shows different keys to different queries."""
+        return self.mask != "" and (self.mask_has_rows or self.banded)
+
+    @property
+    def additive(self) -> bool:
+        return self.mask not in ("", "u8")

@@ -1,0 +1,136 @@
+"""The 16-bit forward loop."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .arguments import Buffers, Sizes
+from .careful import attend_carefully
+from .heads import Head, load_keys, load_queries, load_values, locate_rows, store_lse, store_output
+from .masks import best_bias, key_is_used, masked_logits, row_has_keys, schedule_tiles, scheduled_tile
+from .numerics import INF, LN_2, LOG2_E, dot16, narrow, widen
+from .softmax import FP16_CEILING, LOWEST, weigh_scores
+
+# An output this far below the level that random values would leave has cancelled, and rounded weights would show.
+CANCELLED_ENERGY = tl.constexpr(0.25)
+SAMPLED_VALUES = tl.constexpr(16)
+
+
+class Sums(NamedTuple):
+    """Each row's weighted values and weights so far, in units of `2**unit`."""
+
+    weighted: tl.tensor
+    total: tl.tensor
+    peak: tl.tensor
+    unit: tl.tensor
+
+
+@triton.jit
+def empty_sums(ROWS: tl.constexpr, C: tl.constexpr) -> Sums:
+    lowest = tl.full([ROWS], LOWEST, tl.float32)
+    return Sums(tl.zeros([ROWS, C.block_v], tl.float32), tl.zeros([ROWS], tl.float32), lowest, lowest)
+
+
+@triton.jit
+def add_tile(
+    buffers: Buffers,
+    sizes: Sizes,
+    at: Head,
+    rows: tl.tensor,
+    keys: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    sums: Sums,
+    PARTIAL: tl.constexpr,
+    C: tl.constexpr,
+) -> Sums:
+    scores = dot16(q, tl.trans(k))
+    gain = tl.full(rows.shape, LOG2_E, tl.float32) * tl.abs(sizes.scale)
+    if C.negative_scale:
+        scores = -scores
+    if PARTIAL:
+        scores, _ = masked_logits(buffers, sizes, at, rows[:, None], keys[None, :], scores, gain[:, None], C)
+        gain = tl.full(rows.shape, 1.0, tl.float32)
+    weights, peak, unit, carry = weigh_scores(scores, 0, gain, sums.peak, sums.unit, "exact")
+    values = dot16(narrow(weights, v.dtype), v, sums.weighted * carry[:, None])
+    return Sums(values, sums.total * carry + tl.sum(weights, 1), peak, unit)
+
+
+@triton.jit
+def visit_tile(
+    buffers: Buffers,
+    sizes: Sizes,
+    at: Head,
+    rows: tl.tensor,
+    tile: tl.tensor,
+    q: tl.tensor,
+    sums: Sums,
+    PARTIAL: tl.constexpr,
+    C: tl.constexpr,
+) -> Sums:
+    first = tile * C.block_n
+    steps = tl.arange(0, C.block_n)
+    used = key_is_used(buffers, sizes, at, first + steps, C) if PARTIAL else tl.full([C.block_n], True, tl.int1)
+    k = load_keys(buffers, sizes, at, first, steps, used, C)
+    v = load_values(buffers, sizes, at, first, steps, used, C)
+    return add_tile(buffers, sizes, at, rows, first + steps, q, k, v, sums, PARTIAL, C)
+
+
+@triton.jit
+def mean_value_energy(buffers: Buffers, sizes: Sizes, at: Head, first: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    steps = tl.arange(0, SAMPLED_VALUES)
+    used = key_is_used(buffers, sizes, at, first + steps, C)
+    v = widen(load_values(buffers, sizes, at, first, steps, used, C))
+    return tl.sum(v * v) / tl.minimum(tl.maximum(at.k_len - first, 1), SAMPLED_VALUES)
+
+
+@triton.jit
+def attend_exactly(
+    buffers: Buffers, sizes: Sizes, at: Head, first_row: tl.tensor, layer: tl.int32, C: tl.constexpr
+) -> None:
+    """Compute and store one block of rows."""
+    rows = first_row + tl.arange(0, C.block_m)
+    q = load_queries(buffers, sizes, at, rows, C)
+    sums = empty_sums(C.block_m, C)
+    schedule = schedule_tiles(buffers, sizes, at, first_row, C.block_m, C)
+    some_tile = 0
+    if C.single_tile:
+        sums = visit_tile(buffers, sizes, at, rows, 0, q, sums, True, C)
+    else:
+        for index in range(schedule.full):
+            sums = visit_tile(buffers, sizes, at, rows, scheduled_tile(schedule, index, False, C), q, sums, False, C)
+        for index in tl.range(schedule.partial, num_stages=C.stages if C.mask_has_rows or C.additive else 1):
+            some_tile = scheduled_tile(schedule, index, True, C)
+            sums = visit_tile(buffers, sizes, at, rows, some_tile, q, sums, True, C)
+    if not C.single_tile and schedule.full > 0:
+        some_tile = scheduled_tile(schedule, 0, False, C)
+
+    has_keys = row_has_keys(buffers, sizes, at, rows, C)
+    out = tl.where(has_keys[:, None], sums.weighted * (1 / sums.total)[:, None], 0.0)
+
+    # Overflow, NaN and cancellation all show here, and are rare, so the loop above never has to look for them.
+    energy = tl.sum(out * out, 1)
+    ceiling: tl.constexpr = 65504.0**2 if C.dtype == "fp16" else 1e38
+    sound = (energy <= ceiling) & (sums.total >= 2.0**FP16_CEILING / 2) & (tl.abs(sums.peak) < 2.0**16)
+    spread = 1 - 2.0**FP16_CEILING / sums.total
+    key_count = tl.minimum((schedule.full + schedule.partial) * C.block_n, at.k_len)
+    floor = spread * spread * (mean_value_energy(buffers, sizes, at, some_tile * C.block_n, C) / key_count)
+    margin = tl.sum(tl.where(has_keys, tl.where(sound, energy - CANCELLED_ENERGY * floor, -INF), 0.0), 0)
+
+    store_output(buffers, sizes, at, rows, tl.arange(0, C.block_v), narrow(out, q.dtype), C)
+    if C.with_lse:
+        lse = (sums.unit + tl.log2(sums.total)) * LN_2
+        if C.additive:
+            lse += best_bias(buffers, sizes, at, rows, C)
+        store_lse(buffers, sizes, at, rows, tl.where(has_keys, lse, -INF), C)
+    if not margin >= 0:
+        tl.debug_barrier()  # other threads are about to store to the same rows
+        attend_carefully(buffers, sizes, at, first_row, schedule, layer, C)
+
+
+@triton.jit
+def exact_attention(buffers: Buffers, sizes: Sizes, layer: tl.int32, C: tl.constexpr) -> None:
+    at, first_row = locate_rows(buffers, sizes, tl.program_id(0), C.block_m, C)
+    attend_exactly(buffers, sizes, at, first_row, layer, C)

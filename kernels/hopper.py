@@ -1,0 +1,343 @@
+"""The 8-bit forward loop for Hopper, in Gluon: persistent, with one loading warp and three groups of 64 rows.
+
+The groups share each K/V tile and drift apart, so that one's softmax runs under the others' products.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from .arguments import Buffers, Sizes
+from .heads import Head, locate_rows, store_output
+from .masks import Schedule, masked_logits, schedule_tiles, scheduled_tile
+from .numerics import LN_2, await_previous_kernel
+from .portable import Sums8, balance_queries, close_rows
+from .quantise import ROTATION, hadamard, quantise_queries
+from .softmax import LINEAR_EXP2_EXCESS, LOWEST, in_operand_order, weigh_linearly, weigh_scores
+
+GROUPS = gl.constexpr(3)
+ROWS = gl.constexpr(64)
+sync_group = gl.barrier if hasattr(gl, "barrier") else gl.thread_barrier  # renamed in Triton 3.7
+
+
+class Shared(NamedTuple):
+    """Shared memory. Each buffer that the loader fills has a barrier for `ready` and one for `free`."""
+
+    q: gl.shared_memory_descriptor
+    q_ready: gl.shared_memory_descriptor
+    q_free: gl.shared_memory_descriptor
+    k: gl.shared_memory_descriptor
+    v: gl.shared_memory_descriptor
+    kv_ready: gl.shared_memory_descriptor
+    kv_free: gl.shared_memory_descriptor
+    q_codes: gl.shared_memory_descriptor
+    rotation: gl.shared_memory_descriptor
+    ones: gl.shared_memory_descriptor
+
+
+@gluon.constexpr_function
+def accumulator_layout(columns: int, bits: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // bits])
+
+
+@gluon.jit
+def count_blocks(sizes: Sizes, C: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """How many row blocks use all three groups, and how many there are in all."""
+    if C.packed:
+        wide = sizes.heads * (sizes.queries // C.block_m + sizes.batch)
+    else:
+        wide = (sizes.batch * sizes.heads - sizes.narrow_heads) * gl.cdiv(sizes.queries, C.block_m)
+    return wide, wide + sizes.narrow_heads * gl.cdiv(sizes.queries, 2 * ROWS)
+
+
+@gluon.jit
+def open_block(
+    buffers: Buffers, sizes: Sizes, block: gl.tensor, C: gl.constexpr
+) -> tuple[Head, gl.tensor, gl.tensor, Schedule]:
+    """A block's head, first row, end row and tiles. The last heads use two groups, to even out the last round."""
+    wide, _ = count_blocks(sizes, C)
+    if block < wide:
+        at, first_row = locate_rows(buffers, sizes, block, C.block_m, C)
+    else:
+        skipped = (sizes.batch * sizes.heads - sizes.narrow_heads) * gl.cdiv(sizes.queries, 2 * ROWS)
+        at, first_row = locate_rows(buffers, sizes, block - wide + skipped, 2 * ROWS, C)
+    row_count = gl.where(block < wide, C.block_m, 2 * ROWS)
+    schedule = schedule_tiles(buffers, sizes, at, first_row, row_count, C)
+    return at, first_row, gl.minimum(first_row + row_count, at.q_rows), schedule
+
+
+@gluon.jit
+def load_queries(
+    q_desc: tma.tensor_descriptor,
+    buffers: Buffers,
+    sizes: Sizes,
+    shared: Shared,
+    block: gl.tensor,
+    round: gl.tensor,
+    C: gl.constexpr,
+) -> None:
+    at, first_row, _, _ = open_block(buffers, sizes, block, C)
+    for group in gl.static_range(GROUPS):
+        ready = shared.q_ready.index(group)
+        mbarrier.wait(shared.q_free.index(group), round & 1 ^ 1)
+        mbarrier.expect(ready, q_desc.block_type.nbytes)
+        place = [0 if C.packed else at.batch, at.head, at.q_start + first_row + group * ROWS, 0]
+        tma.async_copy_global_to_shared(q_desc, place, ready, shared.q.index(group))
+
+
+@gluon.jit
+def load(
+    q_desc: tma.tensor_descriptor,
+    k_desc: tma.tensor_descriptor,
+    v_desc: tma.tensor_descriptor,
+    buffers: Buffers,
+    sizes: Sizes,
+    shared: Shared,
+    C: gl.constexpr,
+) -> None:
+    _, blocks = count_blocks(sizes, C)
+    step = 0
+    round = 0
+    for block in range(gl.program_id(0), blocks, gl.num_programs(0)):
+        load_queries(q_desc, buffers, sizes, shared, block, round, C)
+        round += 1
+        at, _first_row, _end_row, schedule = open_block(buffers, sizes, block, C)
+        for index in range(schedule.full + schedule.partial):
+            if index < schedule.full:
+                tile = scheduled_tile(schedule, index, False, C)
+            else:
+                tile = scheduled_tile(schedule, index - schedule.full, True, C)
+            stage = step % C.stages
+            ready = shared.kv_ready.index(stage)
+            mbarrier.wait(shared.kv_free.index(stage), step // C.stages & 1 ^ 1)
+            mbarrier.expect(ready, k_desc.block_type.nbytes + v_desc.block_type.nbytes)
+            tma.async_copy_global_to_shared(k_desc, [0, at.k_slot + tile, 0, 0], ready, shared.k.index(stage))
+            place = [at.batch, at.kv_head, tile * C.block_n, 0] if C.v_in_place else [0, at.k_slot + tile, 0, 0]
+            tma.async_copy_global_to_shared(v_desc, place, ready, shared.v.index(stage))
+            step += 1
+
+
+@gluon.jit
+def as_matrix(tile: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
+    return tile.reshape([tile.shape[2], tile.shape[3]])
+
+
+@gluon.jit
+def quantise_rows(
+    buffers: Buffers, sizes: Sizes, shared: Shared, at: Head, GROUP: gl.constexpr, C: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """Turn the group's 16-bit queries into INT8 in shared memory; returns their gains and removed logits."""
+    BLOCKS: gl.constexpr = C.block_d // ROTATION
+    turned: gl.constexpr = accumulator_layout(ROTATION, 16)
+    operand: gl.constexpr = gl.DotOperandLayout(0, turned, 2)
+    row_layout: gl.constexpr = gl.SliceLayout(1, accumulator_layout(C.block_n, 8))
+    q = as_matrix(shared.q.index(GROUP)).load(operand)
+    q, removed = balance_queries(buffers, sizes, at, q, gl.arange(0, C.block_d, gl.SliceLayout(0, operand)))
+    # Stacking the column blocks only renames registers.
+    q = q.to(gl.bfloat16).reshape(ROWS, BLOCKS, ROTATION).permute(1, 0, 2).reshape(BLOCKS * ROWS, ROTATION)
+    q = gl.convert_layout(q, operand, assert_trivial=True)
+    q = warpgroup_mma(q, shared.rotation, gl.zeros(q.shape, gl.float32, turned), use_acc=False)
+    sync_group()
+    mbarrier.arrive(shared.q_free.index(GROUP))
+    q = q.reshape(BLOCKS, ROWS, ROTATION).permute(1, 0, 2).reshape(ROWS, C.block_d)
+    codes, gain = quantise_queries(in_operand_order(q), sizes.scale)
+    shared.q_codes.index(GROUP).store(codes)
+    fence_async_shared()
+    sync_group()
+    return gl.convert_layout(gain, row_layout), gl.convert_layout(removed, row_layout)
+
+
+@gluon.jit
+def add_tile(
+    buffers: Buffers,
+    sizes: Sizes,
+    shared: Shared,
+    at: Head,
+    rows: gl.tensor,
+    tile: gl.tensor,
+    step: gl.tensor,
+    q_gain: gl.tensor,
+    sums: Sums8,
+    GROUP: gl.constexpr,
+    PARTIAL: gl.constexpr,
+    C: gl.constexpr,
+) -> Sums8:
+    score_layout: gl.constexpr = accumulator_layout(C.block_n, 8)
+    value_layout: gl.constexpr = sums.weighted.type.layout
+    scales = buffers.tile_scales + 2 * (at.k_slot + tile)
+    k_step = gl.load(scales)
+    v_step = gl.load(scales + 1) if C.pv == "fp8" else sums.v_step
+    stage = step % C.stages
+    mbarrier.wait(shared.kv_ready.index(stage), step // C.stages & 1)
+    k = as_matrix(shared.k.index(stage)).permute((1, 0))
+    scores = gl.zeros([ROWS, C.block_n], gl.int32, score_layout)
+    scores = warpgroup_mma(shared.q_codes.index(GROUP), k, scores, use_acc=False, is_async=True)
+    gain = q_gain * k_step
+    scores = warpgroup_mma_wait(0, deps=[scores])
+    if PARTIAL:
+        keys = tile * C.block_n + gl.arange(0, C.block_n, gl.SliceLayout(0, score_layout))
+        scores, _ = masked_logits(
+            buffers, sizes, at, rows[:, None], keys[None, :], scores.to(gl.float32), gain[:, None], C
+        )
+        gain = gl.full_like(gain, 1.0)
+    v = as_matrix(shared.v.index(stage))
+    if C.pv == "bf16":
+        weights, peak, unit, carry = weigh_scores(scores, 0, gain, sums.peak, sums.unit, C.pv)
+        operand = gl.convert_layout(weights.to(gl.bfloat16), gl.DotOperandLayout(0, value_layout, 2), True)
+        weight = gl.sum(weights, 1)
+        values = warpgroup_mma(operand, v, sums.weighted, is_async=True)
+        values = warpgroup_mma_wait(0, deps=[values])
+        mbarrier.arrive(shared.kv_free.index(stage))
+        total = sums.total + weight
+        noise = sums.noise + weight * (k_step * k_step)
+    else:
+        weights, peak, unit, carry = weigh_linearly(scores, gain, sums.peak, sums.unit)
+        operand = gl.convert_layout(in_operand_order(weights), gl.DotOperandLayout(0, value_layout, 4), True)
+        operand = operand.to(gl.float8e4nv)
+        # Each tile starts from zero: the FP8 accumulator is too narrow to carry a long sum.
+        zeros = gl.zeros_like(sums.weighted)
+        if "ones" in C.knobs:
+            sum_layout: gl.constexpr = accumulator_layout(8, 8)
+            product = warpgroup_mma(operand, v.permute((1, 0)), zeros, use_acc=False, is_async=True)
+            operand = gl.convert_layout(operand, gl.DotOperandLayout(0, sum_layout, 4), True)
+            zeros = gl.zeros([ROWS, 8], gl.float32, sum_layout)
+            weight = warpgroup_mma(operand, shared.ones.permute((1, 0)), zeros, use_acc=False, is_async=True)
+            product, weight = warpgroup_mma_wait(0, deps=[product, weight])
+            weight = gl.convert_layout(gl.max(weight, 1), carry.type.layout)
+        else:
+            weight = gl.sum(weights, 1)
+            product = warpgroup_mma(operand, v.permute((1, 0)), zeros, use_acc=False, is_async=True)
+            product = warpgroup_mma_wait(0, deps=[product])
+        mbarrier.arrive(shared.kv_free.index(stage))
+        v_carry = gl.convert_layout(carry * (sums.v_step / v_step), gl.SliceLayout(1, value_layout), True)
+        values = sums.weighted * v_carry[:, None] + product
+        total = sums.total * carry + weight
+        noise = sums.noise * carry + weight * (k_step * k_step)
+    return Sums8(values, total, noise, peak, unit, v_step, sums.v_noise)
+
+
+@gluon.jit
+def attend_rows(
+    buffers: Buffers,
+    sizes: Sizes,
+    shared: Shared,
+    at: Head,
+    first_row: gl.tensor,
+    schedule: Schedule,
+    step: gl.tensor,
+    GROUP: gl.constexpr,
+    C: gl.constexpr,
+) -> None:
+    score_layout: gl.constexpr = accumulator_layout(C.block_n, 8)
+    value_layout: gl.constexpr = accumulator_layout(C.block_v, 16 if C.pv == "bf16" else 8)
+    rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, score_layout))
+    gain, removed = quantise_rows(buffers, sizes, shared, at, GROUP, C)
+    zeros = gl.zeros_like(gain)
+    values = gl.zeros([ROWS, C.block_v], gl.float32, value_layout)
+    sums = Sums8(values, zeros, zeros, zeros + LOWEST, zeros + LOWEST, gl.to_tensor(0.0), zeros)
+    for index in range(schedule.full):
+        tile = scheduled_tile(schedule, index, False, C)
+        sums = add_tile(buffers, sizes, shared, at, rows, tile, step + index, gain, sums, GROUP, False, C)
+    for index in range(schedule.partial):
+        tile = scheduled_tile(schedule, index, True, C)
+        later = step + schedule.full + index
+        sums = add_tile(buffers, sizes, shared, at, rows, tile, later, gain, sums, GROUP, True, C)
+
+    share = 1 / sums.total
+    if C.pv == "fp8":
+        share *= sums.v_step
+        removed -= LINEAR_EXP2_EXCESS * LN_2
+    out_layout: gl.constexpr = accumulator_layout(C.block_n, 8)
+    out = gl.convert_layout(sums.weighted, out_layout, True) * share[:, None]
+    out = close_rows(buffers, sizes, at, rows, out, sums, gain, removed, C)
+    # Eight neighbouring channels to a thread make 16-byte stores.
+    wide: gl.constexpr = gl.DotOperandLayout(0, accumulator_layout(C.block_v, 16), 8)
+    rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, wide))
+    store_output(buffers, sizes, at, rows, gl.arange(0, C.block_v, gl.SliceLayout(0, wide)), gl.convert_layout(out, wide), C)
+
+
+@gluon.jit
+def attend(buffers: Buffers, sizes: Sizes, shared: Shared, GROUP: gl.constexpr, C: gl.constexpr) -> None:
+    _, blocks = count_blocks(sizes, C)
+    step = 0
+    round = 0
+    for block in range(gl.program_id(0), blocks, gl.num_programs(0)):
+        at, first_row, end_row, schedule = open_block(buffers, sizes, block, C)
+        first_row += GROUP * ROWS
+        end_step = step + schedule.full + schedule.partial
+        mbarrier.wait(shared.q_ready.index(GROUP), round & 1)
+        if first_row < end_row:
+            attend_rows(buffers, sizes, shared, at, first_row, schedule, step, GROUP, C)
+        else:
+            # A group with no rows still has to hand every buffer back.
+            sync_group()
+            mbarrier.arrive(shared.q_free.index(GROUP))
+            for idle in range(step, end_step):
+                mbarrier.wait(shared.kv_ready.index(idle % C.stages), idle // C.stages & 1)
+                sync_group()
+                mbarrier.arrive(shared.kv_free.index(idle % C.stages))
+        step = end_step
+        round += 1
+
+
+@gluon.jit
+def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(index), count=ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def make_buffers(desc: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(desc.dtype, [COUNT, 1, 1, desc.block_shape[2], desc.block_shape[3]], desc.layout)
+
+
+@gluon.jit
+def hopper_attention(
+    buffers: Buffers,
+    sizes: Sizes,
+    q_desc: tma.tensor_descriptor,
+    k_desc: tma.tensor_descriptor,
+    v_desc: tma.tensor_descriptor,
+    C: gl.constexpr,
+) -> None:
+    plain: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0])
+    # The rotation's columns are ordered so that `in_operand_order` leaves Q's channels in K's order.
+    columns = gl.arange(0, ROTATION, gl.SliceLayout(0, plain))
+    columns = (columns & 17) + (columns & 6) * 2 + (columns & 8) // 4
+    rotation = hadamard(gl.arange(0, ROTATION, gl.SliceLayout(1, plain)), columns)
+    codes_layout: gl.constexpr = gl.NVMMASharedLayout(C.block_d, 8)
+    one = gl.full([8, 128], 0x38, gl.int8, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
+    shared = Shared(
+        make_buffers(q_desc, GROUPS),
+        make_barriers(GROUPS, 1),
+        make_barriers(GROUPS, 1),
+        make_buffers(k_desc, C.stages),
+        make_buffers(v_desc, C.stages),
+        make_barriers(C.stages, 1),
+        make_barriers(C.stages, GROUPS),
+        gl.allocate_shared_memory(gl.int8, [GROUPS, ROWS, C.block_d], codes_layout),
+        gl.allocate_shared_memory(gl.bfloat16, [ROTATION, ROTATION], gl.NVMMASharedLayout(64, 16), rotation),
+        gl.allocate_shared_memory(gl.float8e4nv, [8, 128], gl.NVMMASharedLayout(128, 8), one.to(gl.float8e4nv, bitcast=True)),
+    )
+    fence_async_shared()
+    await_previous_kernel(C)
+    gl.warp_specialize(
+        [
+            (attend, (buffers, sizes, shared, gl.constexpr(0), C)),
+            (attend, (buffers, sizes, shared, gl.constexpr(1), C)),
+            (attend, (buffers, sizes, shared, gl.constexpr(2), C)),
+            (load, (q_desc, k_desc, v_desc, buffers, sizes, shared, C)),
+        ],
+        [4, 4, 1],
+        [160, 160, 32],
+    )

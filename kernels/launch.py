@@ -1,0 +1,123 @@
+"""Compile a kernel for a `Config`, and launch it with as little host work as possible.
+
+Triton's own launcher inspects every argument on every call and specialises on lengths. Here a kernel's argument
+types follow from its `Config` alone, so the same code compiles it for any GPU, present or not.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+
+from .arguments import Buffers, Config, Sizes, Strides
+from .workspace import scratch_types
+
+
+class Typed(NamedTuple):
+    """A Triton type, and what the value is known to be a multiple of."""
+
+    name: str
+    multiple: int = 1
+
+
+class Constants:
+    """A `Config` whose fields read as `tl.constexpr`, which Triton needs of anything it puts in a shape."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    def __getattr__(self, name: str) -> tl.constexpr:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return tl.constexpr(getattr(self.config, name))
+
+    def __repr__(self) -> str:
+        """Triton names functions and cached binaries by this."""
+        return hashlib.sha256(repr(self.config).encode()).hexdigest()[:24]
+
+
+def argument_types(config: Config) -> tuple[Buffers, Sizes]:
+    tokens = Typed("*" + config.dtype, 16 if config.aligned else 1)
+    lengths = Typed("*i32")
+    mask = Typed("*" + (config.mask or "u8"), 16 if config.mask_aligned else 1)
+    scratch = [Typed("*" + name, 16) for name in scratch_types(config).values()]
+    out = Typed("*" + config.dtype, 16)
+    buffers = Buffers(tokens, tokens, tokens, out, Typed("*fp32"), mask, lengths, lengths, Typed("*i64"), *scratch)
+
+    def strides(multiple: int) -> Strides:
+        return Strides(*[Typed("i64", multiple)] * 3, Typed("i64"))
+
+    inputs = strides(8 if config.aligned else 1)
+    mask_multiple = 16 if config.mask_aligned else 1
+    sizes = Sizes(*[Typed("i32")] * len(Sizes._fields))._replace(
+        q=inputs,
+        k=inputs,
+        v=inputs,
+        out=strides(8 if config.value_size % 8 == 0 else 1),
+        mask=strides(mask_multiple),
+        scale=Typed("fp32"),
+        mask_keys=Typed("i32", mask_multiple),
+    )
+    return buffers, sizes
+
+
+def type_names(types: Any) -> Any:
+    return types.name if isinstance(types, Typed) else type(types)(*map(type_names, types))
+
+
+def known_multiples(types: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], list[list[Any]]]]:
+    if not isinstance(types, Typed):
+        for index, member in enumerate(types):
+            yield from known_multiples(member, (*path, index))
+    elif types.multiple > 1:
+        yield path, [["tt.divisibility", types.multiple]]
+
+
+def compile_kernel(kernel: Any, config: Config, target: GPUTarget) -> CompiledKernel:
+    types = argument_types(config)
+    extra_types, source_type = ["i32"], ASTSource
+    if "layer" not in kernel.arg_names:
+        from .descriptors import GluonASTSource, descriptor_types
+
+        extra_types, source_type = descriptor_types(config), GluonASTSource
+    signature = dict(zip(kernel.arg_names, [*map(type_names, types), *extra_types, "constexpr"], strict=True))
+    options: dict[str, Any] = {"num_warps": config.warps, "num_stages": config.stages}
+    if target.backend == "cuda":
+        options |= {"maxnreg": config.registers, "launch_pdl": config.overlap_launches}
+    source = source_type(kernel, signature, {"C": Constants(config)}, dict(known_multiples(types)))
+    return triton.compile(source, target=target, options=options)
+
+
+@cache
+def loaded_kernel(kernel: Any, config: Config, device: torch.device) -> CompiledKernel:
+    with torch.cuda.device(device):
+        compiled = compile_kernel(kernel, config, triton.runtime.driver.active.get_current_target())
+        compiled[1, 1, 1]  # loads it onto the device
+    return compiled
+
+
+def bind(kernel: Any, config: Config, programs: int, device: torch.device) -> Callable[..., None]:
+    """A function of the stream and the kernel's run-time arguments that launches it."""
+    if not isinstance(kernel, triton.runtime.JITFunction):
+        return lambda stream, *arguments: interpret(kernel, config, programs, arguments)
+    compiled = loaded_kernel(kernel, config, device)
+    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+
+    def launch(stream: int, *arguments: Any) -> None:
+        run(programs, 1, 1, stream, function, metadata, None, None, None, *arguments, None)
+
+    return launch
+
+
+def interpret(kernel: Any, config: Config, programs: int, arguments: tuple[Any, ...]) -> None:
+    import numpy
+
+    # Overflow and NaN are part of the kernels' logic, and a GPU does not warn of them either.
+    with numpy.errstate(all="ignore"):
+        kernel[(programs,)](*arguments, config)

@@ -1,0 +1,111 @@
+"""Turn a mask into tile lists, so that the cost of attention follows the visible keys."""
+
+import triton
+import triton.language as tl
+
+from . import constants
+from .arguments import Buffers, Sizes
+from .heads import Head, open_head
+from .masks import LIST_HEADER, hide_far_below, key_used_flags, plan_number, read_mask, tile_list
+from .numerics import INF
+
+STRIP_ROWS = tl.constexpr(constants.STRIP_ROWS)
+# A tile's kind is the OR of these over its entries: full tiles have VISIBLE alone, partial ones both.
+VISIBLE = tl.constexpr(1)
+NEEDS_MASK = tl.constexpr(2)
+
+
+@triton.jit
+def open_plane(buffers: Buffers, sizes: Sizes, plane: tl.tensor, C: tl.constexpr) -> Head:
+    return open_head(buffers, sizes, plane // sizes.plan_heads, plane % sizes.plan_heads, C)
+
+
+@triton.jit
+def write_list(
+    buffers: Buffers,
+    sizes: Sizes,
+    at: Head,
+    first_row: tl.tensor,
+    kinds: tl.tensor,
+    strips: tl.tensor,
+    C: tl.constexpr,
+) -> None:
+    """List the tiles of one block of rows, from the `kinds` that its `strips` strips found."""
+    listed = tile_list(buffers, sizes, at, first_row, C)
+    tile_count = tl.cdiv(sizes.keys, C.block_n)
+    full = 0
+    partial = 0
+    for start in range(0, tl.cdiv(at.k_len, C.block_n), 256):
+        tiles = start + tl.arange(0, 256)
+        kind = tl.zeros([256], tl.int32)
+        for strip in range(strips):
+            kind |= tl.load(kinds + strip * tile_count + tiles, tiles * C.block_n < at.k_len, 0).to(tl.int32)
+        is_full = (kind == VISIBLE).to(tl.int32)
+        is_partial = (kind == VISIBLE + NEEDS_MASK).to(tl.int32)
+        tl.store(listed + LIST_HEADER + full + tl.cumsum(is_full, 0) - 1, tiles, is_full != 0)
+        tl.store(listed + LIST_HEADER + tile_count - partial - tl.cumsum(is_partial, 0), tiles, is_partial != 0)
+        full += tl.sum(is_full, 0)
+        partial += tl.sum(is_partial, 0)
+    tl.store(listed, full)
+    tl.store(listed + 1, partial)
+
+
+@triton.jit
+def survey_mask(buffers: Buffers, sizes: Sizes, layer: tl.int32, C: tl.constexpr) -> None:
+    """For one strip of rows: each row's best bias, each tile's kind, and the keys in use.
+
+    A mask that is the same for all queries is one strip of one row, and gets its list here too.
+    """
+    ROWS: tl.constexpr = STRIP_ROWS if C.plan_per_row else 1
+    WIDTH: tl.constexpr = 4096 // ROWS
+    TILES: tl.constexpr = WIDTH // C.block_n
+    strips = tl.cdiv(sizes.queries, ROWS) if C.plan_per_row else 1
+    at = open_plane(buffers, sizes, tl.program_id(0) // strips, C)
+    rows = tl.program_id(0) % strips * ROWS + tl.arange(0, ROWS)
+    in_use = rows < at.q_len if C.plan_per_row else rows == 0
+
+    best = tl.full([ROWS], -INF, tl.float32)
+    for start in range(0, at.k_len, WIDTH):
+        visible, bias = read_mask(buffers, sizes, at, rows[:, None], start + tl.arange(0, WIDTH)[None, :], C)
+        best = tl.maximum(best, tl.max(tl.where(visible & in_use[:, None], tl.where(bias == bias, bias, 0), -INF), 1))
+    plane_rows = sizes.queries if C.plan_per_row else 1
+    tl.store(buffers.best_bias + plan_number(sizes, at) * plane_rows + rows, best, in_use)
+
+    kinds = buffers.tile_kinds + tl.program_id(0).to(tl.int64) * tl.cdiv(sizes.keys, C.block_n)
+    # Where several programs mark the same keys, the flags start zeroed and are only ever set.
+    shares_flags = C.plan_per_row | (sizes.plan_heads > 1)
+    first_used = at.k_len
+    last_used = 0
+    for start in range(0, at.k_len, WIDTH):
+        keys = start + tl.arange(0, WIDTH)
+        visible, bias = read_mask(buffers, sizes, at, rows[:, None], keys[None, :], C)
+        plain = visible
+        if C.additive:
+            visible = hide_far_below(visible, bias, best[:, None])
+            plain = visible & (bias == 0) & (best == 0)[:, None]
+        used = tl.max((visible & in_use[:, None]).to(tl.int32), 0)
+        needs_mask = tl.max((~plain & in_use[:, None]).to(tl.int32), 0)
+        tl.store(key_used_flags(buffers, sizes, at) + keys, used, (keys < at.k_len) & ((used != 0) | ~shares_flags))
+        kind = VISIBLE * tl.max(used.reshape(TILES, C.block_n), 1)
+        kind += NEEDS_MASK * tl.max(needs_mask.reshape(TILES, C.block_n), 1)
+        tiles = start // C.block_n + tl.arange(0, TILES)
+        tl.store(kinds + tiles, kind, tiles * C.block_n < at.k_len)
+        first_used = tl.minimum(first_used, tl.min(tl.where(used != 0, keys, at.k_len), 0))
+        last_used = tl.maximum(last_used, tl.max(tl.where(used != 0, keys, 0), 0))
+
+    if not C.plan_per_row:
+        tl.debug_barrier()  # other threads wrote the kinds
+        write_list(buffers, sizes, at, 0, kinds, 1, C)
+        tl.store(tile_list(buffers, sizes, at, 0, C) + 2, tl.minimum(first_used, last_used))
+        tl.store(tile_list(buffers, sizes, at, 0, C) + 3, last_used)
+
+
+@triton.jit
+def list_tiles(buffers: Buffers, sizes: Sizes, layer: tl.int32, C: tl.constexpr) -> None:
+    """Merge the strips of one block of rows into its list."""
+    blocks = tl.cdiv(sizes.queries, C.plan_rows)
+    at = open_plane(buffers, sizes, tl.program_id(0) // blocks, C)
+    first_row = tl.program_id(0) % blocks * C.plan_rows
+    first_strip = plan_number(sizes, at) * tl.cdiv(sizes.queries, STRIP_ROWS) + first_row // STRIP_ROWS
+    strips = tl.cdiv(tl.minimum(sizes.queries - first_row, C.plan_rows), STRIP_ROWS)
+    write_list(buffers, sizes, at, first_row, buffers.tile_kinds + first_strip * tl.cdiv(sizes.keys, C.block_n), strips, C)

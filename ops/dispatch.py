@@ -1,0 +1,117 @@
+"""Run a validated problem on our kernels or on torch, and count which."""
+
+import copy
+
+import torch
+
+from ..kernels.settings import Gpu
+from .fallback import attend_with_torch
+from .first_use import summarise
+from .problem import Problem, output_geometry
+from .report import Shape, device_tally, layer_number, record_call, record_fallback
+from .routing import choose_route
+from .support import checked_gpu, find_gpu, unserved_reason
+
+Result = tuple[torch.Tensor, torch.Tensor | None]
+
+MAX_REMEMBERED_CALLS = 4096
+
+
+class KernelCall:
+    """Our kernels, ready for any tensors that have a problem's shapes, strides and alignment."""
+
+    def __init__(self, problem: Problem, gpu: Gpu) -> None:
+        from ..kernels.pipeline import Pipeline
+
+        route = choose_route(problem, gpu)
+        sizes = route.sizes
+        self.pipeline = Pipeline(*route, gpu, problem.q.device)
+        self.entry = route.name, Shape(sizes.batch, sizes.heads, sizes.queries, sizes.keys, route.config.head_size)
+        self.shape, self.strides = output_geometry(problem)
+        self.lse_shape = self.shape[:3] if problem.options.with_lse else None
+        self.packed = problem.options.packed
+        self.tally = device_tally(problem.q.device)
+
+    def with_nhd_output(self) -> "KernelCall":
+        call = copy.copy(self)
+        call.shape, call.strides = ((b, n, h, d) for b, h, n, d in (self.shape, self.strides))
+        return call
+
+    def __call__(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        mask: torch.Tensor | None,
+        q_lens: torch.Tensor | None,
+        kv_lens: torch.Tensor | None,
+        label: str,
+    ) -> Result:
+        out = q.new_empty_strided(self.shape, self.strides)
+        lse = q.new_empty(self.lse_shape, dtype=torch.float32) if self.lse_shape else None
+        if self.packed:
+            # Tokens outside every sequence are nobody's to write, and only the GPU knows if there are any.
+            out.zero_()
+            lse = None if lse is None else lse.fill_(-torch.inf)
+        self.pipeline((q, k, v, out, lse, mask, q_lens, kv_lens, self.tally), layer_number(label))
+        record_call(self.entry)
+        return out, lse
+
+
+remembered_calls: dict[tuple[object, ...], KernelCall] = {}
+
+
+def remember(key: tuple[object, ...], call: KernelCall) -> None:
+    if len(remembered_calls) >= MAX_REMEMBERED_CALLS:
+        remembered_calls.clear()
+    remembered_calls[key] = call
+
+
+def fingerprint(x: torch.Tensor | None) -> tuple[object, ...] | None:
+    """All that validation and routing can see of a tensor."""
+    if x is None:
+        return None
+    return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15, x.requires_grad and torch.is_grad_enabled()
+
+
+def needs_gradient(*tensors: torch.Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def prepare_call(problem: Problem) -> KernelCall | str:
+    """Our kernels for `problem`, or the reason why torch has to serve it."""
+    q, k, v, mask, _, _, options = problem
+    if q.numel() == 0 or v.numel() == 0:
+        return "an input is empty"
+    if needs_gradient(q, k, v, mask):
+        return "the inputs need gradients, and the kernels have no backward pass"
+    if reason := unserved_reason(q, v):
+        return reason
+    gpu = find_gpu(q.device)
+    assert isinstance(gpu, Gpu)
+    if options.precision == "fp8" and not gpu.has_fp8:
+        raise ValueError(f"precision 'fp8' needs a GPU with FP8 (RTX 40, RDNA4 or later), not {gpu.arch}; use 'fast'")
+    gpu = checked_gpu(q.device, choose_route(problem, gpu).config.pv, q.dtype, q.shape[3])
+    if isinstance(gpu, str):
+        return gpu
+    try:
+        return KernelCall(problem, gpu)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as failure:
+        return f"the kernel for head size {q.shape[3]} failed to compile ({summarise(failure)})"
+
+
+def cached_call(problem: Problem) -> KernelCall | str:
+    key = (*map(fingerprint, problem[:6]), problem.options)
+    call = remembered_calls.get(key) or prepare_call(problem)
+    if isinstance(call, KernelCall):
+        remember(key, call)
+    return call
+
+
+def run_call(call: KernelCall | str, problem: Problem, label: str) -> Result:
+    if isinstance(call, str):
+        record_fallback(call)
+        return attend_with_torch(problem)
+    return call(*problem[:6], label)

@@ -1,0 +1,63 @@
+"""Serve a call with torch, keeping our promises about hidden keys and empty rows."""
+
+from itertools import pairwise
+
+import torch
+
+from .problem import Problem, output_geometry
+from .reference import attention_by_definition, key_bias
+
+# Not `torch.nn.functional`'s: users replace that one with ours.
+torch_attention = torch.ops.aten.scaled_dot_product_attention
+
+
+def safe_view(x: torch.Tensor) -> torch.Tensor:
+    """`x`, copied if torch's fused kernels would misread it: they assume aligned rows and 32-bit offsets."""
+    if torch.compiler.is_compiling():
+        return x
+    span = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    if x.storage_offset() * x.element_size() % 16 or (span >= 2**31 and not x.is_contiguous()):
+        return x.clone(memory_format=torch.contiguous_format)
+    return x
+
+
+def attend_batch(problem: Problem) -> tuple[torch.Tensor, torch.Tensor | None]:
+    q, k, v, mask, q_lens, kv_lens, options = problem
+    window = (options.left, options.right)
+    if k.shape[2] == 0:
+        return q.new_zeros(*q.shape[:3], v.shape[3]), q.new_full(q.shape[:3], -torch.inf, dtype=torch.float32)
+    wide = torch.promote_types(q.dtype, torch.float32)
+    if options.with_lse:
+        with torch.autocast(q.device.type, enabled=False):
+            out, lse = attention_by_definition(
+                q, k, v, mask, scale=options.scale, kv_lens=kv_lens, q_lens=q_lens, window=window, dtype=wide
+            )
+        return out.to(q.dtype), lse.float()
+    if k.shape[1] != q.shape[1]:
+        # Left grouped, many calls would go to the backend that stores every score.
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    q, k, v = safe_view(q), safe_view(k), safe_view(v)
+    if mask is None and q_lens is None and kv_lens is None and options.left is None and not options.right:
+        seen = q.shape[2] if options.right == 0 else None
+        return torch_attention(q, k[:, :, :seen], v[:, :, :seen], is_causal=options.right == 0, scale=options.scale), None
+    bias = key_bias(q, k, slice(None), mask, False, kv_lens, q_lens, window, wide)
+    hidden = bias == -torch.inf
+    unused, empty = hidden.all(-2)[..., None], hidden.all(-1, keepdim=True)
+    bias = bias.clamp(min=torch.finfo(q.dtype).min).to(q.dtype).masked_fill(hidden & ~empty, -torch.inf)
+    q, k, v = q.masked_fill(empty, 0), k.masked_fill(unused, 0), v.masked_fill(unused, 0)
+    return torch_attention(q, k, v, bias, scale=options.scale).masked_fill(empty, 0), None
+
+
+def attend_with_torch(problem: Problem) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The HND output, and the log-sum-exp if it was asked for."""
+    q, k, v, _, q_offsets, k_offsets, options = problem
+    if q_offsets is None or k_offsets is None or not options.packed:
+        return attend_batch(problem)
+    out = q.new_empty_strided(*output_geometry(problem)).zero_()
+    lse = q.new_full(q.shape[:3], -torch.inf, dtype=torch.float32)
+    for rows, keys in zip(pairwise(q_offsets.tolist()), pairwise(k_offsets.tolist()), strict=True):
+        parts = q[:, :, slice(*rows)], k[:, :, slice(*keys)], v[:, :, slice(*keys)]
+        out[:, :, slice(*rows)], part_lse = attend_batch(Problem(*parts, None, None, None, options))
+        if part_lse is not None:
+            lse[:, :, slice(*rows)] = part_lse
+    return out, lse

@@ -1,0 +1,35 @@
+"""A validated call, in the one form that routing, the kernels and the fallback all take."""
+
+from typing import NamedTuple
+
+import torch
+
+
+class Options(NamedTuple):
+    scale: float
+    left: int | None  # how many keys before and after its own position a query sees; None is no limit
+    right: int | None
+    precision: str
+    with_lse: bool
+    packed: bool  # the batch is one row of sequences, and the lengths are their cumulative offsets
+    token_major: bool  # the output's memory order is NHD
+
+
+class Problem(NamedTuple):
+    """q, k and v are HND views, and the mask has four axes."""
+
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    mask: torch.Tensor | None
+    q_lens: torch.Tensor | None
+    kv_lens: torch.Tensor | None
+    options: Options
+
+
+def output_geometry(problem: Problem) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Shape and strides of the HND output."""
+    batch, heads, queries, _ = problem.q.shape
+    width = problem.v.shape[3]
+    inner = (width, heads * width) if problem.options.token_major else (queries * width, width)
+    return (batch, heads, queries, width), (heads * queries * width, *inner, 1)

@@ -1,0 +1,116 @@
+"""Choose the kernels and settings for a problem. It is a pure function of shapes, strides, options and the GPU."""
+
+from typing import NamedTuple
+
+import torch
+
+from ..kernels import settings
+from ..kernels.arguments import Config, Sizes, Strides
+from ..kernels.settings import Gpu
+from ..kernels.workspace import ceil_div
+from .precision import ERROR_BOUNDS
+from .problem import Problem, output_geometry
+
+TYPE_NAMES = {
+    torch.bool: "u8",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+}
+ARITHMETIC_NAMES = {
+    "bf16": "int8 (INT8 QK, 16-bit PV",
+    "int8": "int8 (INT8 QK, INT8 PV",
+    "fp8": "fp8 (INT8 QK, FP8 PV",
+}
+# The guard's estimate is itself uncertain, so it acts at this share of the bound.
+GUARD_MARGIN = 0.85
+
+
+class Route(NamedTuple):
+    config: Config
+    sizes: Sizes
+
+    @property
+    def name(self) -> str:
+        if self.config.pv == "exact":
+            return "exact (16-bit)"
+        return f"{ARITHMETIC_NAMES[self.config.pv]}; {'Hopper' if self.config.hopper else 'portable'} kernel)"
+
+
+def strides_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> Strides:
+    return Strides(*(0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True)))
+
+
+def rows_are_aligned(x: torch.Tensor, multiple: int) -> bool:
+    *outer, inner = strides_of(x.shape, x.stride())
+    return inner == 1 and x.data_ptr() % 16 == 0 and not any(stride % multiple for stride in outer)
+
+
+def is_broadcast(x: torch.Tensor) -> bool:
+    return any(stride == 0 and size > 1 for size, stride in zip(x.shape, x.stride(), strict=True))
+
+
+def choose_config(problem: Problem, gpu: Gpu, batch: int) -> Config:
+    q, k, v, mask, q_lens, kv_lens, options = problem
+    # Packed sequences are routed by their mean length.
+    queries, keys = (ceil_div(x.shape[2], batch if options.packed else 1) for x in (q, k))
+    mask_has_rows = mask is not None and mask.shape[2] > 1 and mask.stride(2) != 0
+    base = Config(
+        dtype=TYPE_NAMES[q.dtype],
+        head_size=q.shape[3],
+        value_size=v.shape[3],
+        block_d=settings.padded(q.shape[3], 16),
+        block_v=settings.padded(v.shape[3], 16),
+        mask="" if mask is None else TYPE_NAMES[mask.dtype],
+        mask_has_rows=mask_has_rows,
+        mask_aligned=mask is not None and mask_has_rows and keys % 16 == 0 and rows_are_aligned(mask, 16),
+        banded=options.left is not None or options.right is not None,
+        has_q_lens=q_lens is not None,
+        has_kv_lens=kv_lens is not None,
+        packed=options.packed,
+        with_lse=options.with_lse,
+        aligned=all(rows_are_aligned(x, 8) for x in (q, k, v)),
+        negative_scale=options.scale < 0,
+    )
+    pv = settings.choose_arithmetic(options.precision, gpu, batch * q.shape[1], queries, keys, q.shape[3])
+    if pv == "exact":
+        return settings.exact_settings(base, gpu, queries, k.shape[2])
+    hides_values = mask is not None or kv_lens is not None or (base.banded and (q_lens is not None or keys > queries))
+    error_limit = GUARD_MARGIN * ERROR_BOUNDS[options.precision]
+    return settings.quantised_settings(
+        base, gpu, pv, error_limit, q_is_plain=not is_broadcast(q), v_is_plain=not (hides_values or is_broadcast(v))
+    )
+
+
+def choose_route(problem: Problem, gpu: Gpu) -> Route:
+    q, k, v, mask, q_lens, kv_lens, options = problem
+    _, heads, queries, _ = q.shape
+    keys = k.shape[2]
+    batch = len(q_lens) - 1 if q_lens is not None and options.packed else q.shape[0]
+    config = choose_config(problem, gpu, batch)
+    mask_strides = Strides(0, 0, 0, 0) if mask is None else strides_of(mask.shape, mask.stride())
+    key_slots = keys // config.block_n + batch if options.packed else batch * ceil_div(keys, config.block_n)
+    can_narrow = config.hopper and not config.packed and not config.plan_per_row
+    sizes = Sizes(
+        q=strides_of(q.shape, q.stride()),
+        k=strides_of(k.shape, k.stride()),
+        v=strides_of(v.shape, v.stride()),
+        out=strides_of(*output_geometry(problem))._replace(channel=1),
+        mask=mask_strides,
+        scale=options.scale,
+        batch=batch,
+        heads=heads,
+        group=heads // k.shape[1],
+        queries=queries,
+        keys=keys,
+        mask_keys=keys,
+        left=queries if options.left is None else min(options.left, queries),
+        right=keys if options.right is None else min(options.right, keys),
+        plan_batch=batch if mask_strides.batch or q_lens is not None or kv_lens is not None else 1,
+        plan_heads=heads if mask_strides.head else 1,
+        key_slots=key_slots,
+        chunks=settings.count_chunks(gpu, batch * heads, ceil_div(key_slots, batch)),
+        narrow_heads=settings.count_narrow_heads(gpu, batch * heads, queries) if can_narrow else 0,
+    )
+    return Route(config, sizes)
