@@ -87,6 +87,7 @@ class Config:
     v_in_place: bool = False
     mask: str = ""  # its element type, if there is one; "u8" is boolean
     mask_has_rows: bool = False
+    mask_strided: bool = False  # its keys are not next to each other
     mask_aligned: bool = False
     banded: bool = False  # causal or windowed
     has_q_lens: bool = False
@@ -96,13 +97,14 @@ class Config:
     aligned: bool = True  # rows of q, k and v are contiguous and start on 16 bytes
     negative_scale: bool = False
     error_limit: float = 0.0  # the estimated error at which the guard redoes a head
-    knobs: tuple = ()
+    knobs: int = 0
 
     MASK_FIELDS: ClassVar = (
         "block_n",
         "plan_rows",
         "mask",
         "mask_has_rows",
+        "mask_strided",
         "mask_aligned",
         "banded",
         "has_q_lens",
@@ -113,6 +115,10 @@ class Config:
     def plan_per_row(self) -> bool:
         """Whether the mask, with the band, shows different keys to different queries."""
         return self.mask != "" and (self.mask_has_rows or self.banded)
+
+    @property
+    def can_have_empty_rows(self) -> bool:
+        return self.mask != "" or self.banded or self.has_q_lens or self.has_kv_lens
 
     @property
     def additive(self) -> bool:

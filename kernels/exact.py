@@ -108,7 +108,9 @@ def attend_exactly(
         some_tile = scheduled_tile(schedule, 0, False, C)
 
     has_keys = row_has_keys(buffers, sizes, at, rows, C)
-    out = tl.where(has_keys[:, None], sums.weighted * (1 / sums.total)[:, None], 0.0)
+    out = sums.weighted * (1 / sums.total)[:, None]
+    if C.can_have_empty_rows:
+        out = tl.where(has_keys[:, None], out, 0.0)
 
     # Overflow, NaN and cancellation all show here, and are rare, so the loop above never has to look for them.
     energy = tl.sum(out * out, 1)

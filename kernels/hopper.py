@@ -204,7 +204,7 @@ def add_tile(
         operand = operand.to(gl.float8e4nv)
         # Each tile starts from zero: the FP8 accumulator is too narrow to carry a long sum.
         zeros = gl.zeros_like(sums.weighted)
-        if "ones" in C.knobs:
+        if C.knobs & 1:
             sum_layout: gl.constexpr = accumulator_layout(8, 8)
             product = warpgroup_mma(operand, v.permute((1, 0)), zeros, use_acc=False, is_async=True)
             operand = gl.convert_layout(operand, gl.DotOperandLayout(0, sum_layout, 4), True)

@@ -105,6 +105,8 @@ def loaded_kernel(kernel: Any, config: Config, device: torch.device) -> Compiled
 def bind(kernel: Any, config: Config, programs: int, device: torch.device) -> Callable[..., None]:
     """A function of the stream and the kernel's run-time arguments that launches it."""
     if not isinstance(kernel, triton.runtime.JITFunction):
+        from .interpreter import interpret
+
         return lambda stream, *arguments: interpret(kernel, config, programs, arguments)
     compiled = loaded_kernel(kernel, config, device)
     run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
@@ -113,11 +115,3 @@ def bind(kernel: Any, config: Config, programs: int, device: torch.device) -> Ca
         run(programs, 1, 1, stream, function, metadata, None, None, None, *arguments, None)
 
     return launch
-
-
-def interpret(kernel: Any, config: Config, programs: int, arguments: tuple[Any, ...]) -> None:
-    import numpy
-
-    # Overflow and NaN are part of the kernels' logic, and a GPU does not warn of them either.
-    with numpy.errstate(all="ignore"):
-        kernel[(programs,)](*arguments, config)

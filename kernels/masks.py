@@ -91,7 +91,7 @@ def read_mask(
         visible = visible & (keys <= rows + sizes.right) & (keys >= rows - sizes.left)
     if C.mask != "":
         pointers = buffers.mask + at.batch * sizes.mask.batch + at.head * sizes.mask.head
-        pointers += keys if C.mask_aligned else keys * sizes.mask.channel
+        pointers += keys * sizes.mask.channel if C.mask_strided else keys
         inside = keys < sizes.mask_keys
         if C.mask_has_rows:
             pointers += rows * sizes.mask.token

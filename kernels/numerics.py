@@ -53,9 +53,18 @@ def dot16(a: tl.tensor, b: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
 
 
 @triton.jit
+def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
+
+
+@triton.jit
 def largest_size(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     """The largest magnitude. Unlike a float maximum, it is NaN if any element is."""
-    return tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, AXIS).to(tl.float32, bitcast=True)
+    if INTERPRETED:  # where a custom reduction is a Python loop
+        size = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, AXIS).to(tl.float32, bitcast=True)
+    else:
+        size = tl.reduce(tl.abs(x), AXIS, larger)
+    return size
 
 
 @triton.jit

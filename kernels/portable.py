@@ -40,7 +40,8 @@ def close_rows(
 ) -> tl.tensor:
     """Store the rows' risk and log-sum-exp, and return the output to store."""
     has_keys = row_has_keys(buffers, sizes, at, rows, C)
-    out = tl.where(has_keys[:, None], out, 0.0)
+    if C.can_have_empty_rows:
+        out = tl.where(has_keys[:, None], out, 0.0)
     energy = tl.sum(out * out, 1)
     share = tl.where(has_keys, 1 / sums.total, 0.0)
     sound = ~has_keys | ((sums.total > 2.0**-80) & (sums.total < 2.0**120))

@@ -16,7 +16,7 @@ UNIT_RANGE = tl.constexpr(40.0)
 # The largest weight of each format, as a power of two.
 FP16_CEILING = tl.constexpr(14.0)  # leaves room below for a sink's long flat tail
 UINT8_CEILING = tl.constexpr(7.9915)  # 254.5
-FP8_CEILING = tl.constexpr(8.75)  # where `linear_exp2_bits` has its mean error, and gives e4m3's largest value
+FP8_CEILING = tl.constexpr(8.75)  # where `weigh_linearly` has its mean error, and gives e4m3's largest value
 LINEAR_EXP2_EXCESS = tl.constexpr(0.0575)  # log2 of that mean error
 MANTISSA = tl.constexpr(8388608.0)
 
@@ -71,8 +71,9 @@ def weigh_linearly(
         top_bits = ((tl.maximum(top - unit, -40.0) + 127) * MANTISSA).to(tl.int32)
         bits = scores * step[:, None] + (top_bits - top_score * step)[:, None]
     else:
-        logits = tl.maximum(scores * gain[:, None] - unit[:, None], -127.0, tl.PropagateNan.ALL)
-        bits = tl.where(logits == logits, ((logits + 127) * MANTISSA).to(tl.int32), -1)
+        # From 512 up, a float's mantissa is the fixed-point number.
+        fixed = tl.maximum(scores * gain[:, None] + (512 + 127 - unit)[:, None], 512.0, tl.PropagateNan.ALL)
+        bits = fixed.to(tl.int32, bitcast=True) << 9
     return bits.to(tl.float32, bitcast=True), peak, unit, carry
 
 

@@ -64,6 +64,7 @@ def choose_config(problem: Problem, gpu: Gpu, batch: int) -> Config:
         block_v=settings.padded(v.shape[3], 16),
         mask="" if mask is None else TYPE_NAMES[mask.dtype],
         mask_has_rows=mask_has_rows,
+        mask_strided=mask is not None and keys > 1 and strides_of(mask.shape, mask.stride()).channel != 1,
         mask_aligned=mask is not None and mask_has_rows and keys % 16 == 0 and rows_are_aligned(mask, 16),
         banded=options.left is not None or options.right is not None,
         has_q_lens=q_lens is not None,
