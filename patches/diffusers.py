@@ -22,7 +22,7 @@ class _RecognisesRedirected(type):
 
 
 class AttnProcessor(metaclass=_RecognisesRedirected):
-    """For `model.set_attn_processor`: each layer keeps what its present processor does, with attention on our kernels."""
+    """For `model.set_attn_processor`: each layer keeps its processor's work, with attention on our kernels."""
 
     def __init__(self, *, precision: str = "auto") -> None:
         self.precision = parse_precision(precision)

@@ -1,5 +1,6 @@
 """SageAttention's two entry points, on our kernels."""
 
+from itertools import pairwise
 from typing import Any
 
 from torch import Tensor
@@ -102,4 +103,4 @@ def _spans(name: str, cu_seqlens: Tensor, tokens: Tensor) -> list[slice]:
     edges = cu_seqlens.tolist()
     if not edges or edges != sorted(edges) or edges[0] < 0 or edges[-1] > len(tokens):
         raise ValueError(f"{name} must rise from 0 to at most the {len(tokens)} packed tokens; got {edges}")
-    return [slice(start, stop) for start, stop in zip(edges, edges[1:], strict=False)]
+    return [slice(start, stop) for start, stop in pairwise(edges)]
