@@ -95,7 +95,7 @@ class BenchResults:
                 cell(m.host_us, ".0f"),
                 cell(m.peak_memory_in_q, ".2f"),
                 cell(m.error, ".4f"),
-                "; ".join(filter(None, [m.problem, m.route, m.guarded_heads and f"{m.guarded_heads} heads redone"])),
+                "; ".join(filter(None, [m.problem, m.route, cell(m.guarded_heads or None, "d", " heads redone")])),
             ]
             for result in self.cases
             for name, m in result.measurements.items()
@@ -145,7 +145,7 @@ class BenchResults:
             rows,
             ours=PRECISIONS,
             title=f"Speed of the whole call\n{title}",
-            axis_label="times as fast as the best peer of the case (right is better; anything slower than 0.2 is drawn there)",
+            axis_label="times as fast as the best peer of the case (right is better; under 0.2 is drawn at 0.2)",
             guides={"best peer": 1},
             limits=(0.2, math.inf),
         )
