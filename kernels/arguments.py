@@ -50,6 +50,7 @@ class Sizes(NamedTuple):
     out: Strides
     mask: Strides
     scale: Any
+    error_limit: Any  # the estimated error at which the guard redoes a head
     batch: Any
     heads: Any
     group: Any  # query heads per key head
@@ -96,7 +97,6 @@ class Config:
     with_lse: bool = False
     aligned: bool = True  # rows of q, k and v are contiguous and start on 16 bytes
     negative_scale: bool = False
-    error_limit: float = 0.0  # the estimated error at which the guard redoes a head
     knobs: int = 0
 
     MASK_FIELDS: ClassVar = (

@@ -126,7 +126,7 @@ def sum_evidence(buffers: Buffers, numbers: tl.tensor, inside: tl.tensor, FIELD:
 
 
 @triton.jit
-def is_in_doubt(buffers: Buffers, numbers: tl.tensor, inside: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def is_in_doubt(buffers: Buffers, numbers: tl.tensor, inside: tl.tensor, limit: tl.tensor) -> tl.tensor:
     """The verdict on each head. A head passes only on a true comparison, so any NaN fails it."""
     probe_error = sum_evidence(buffers, numbers, inside, 0)
     probe_energy = sum_evidence(buffers, numbers, inside, 1)
@@ -135,7 +135,7 @@ def is_in_doubt(buffers: Buffers, numbers: tl.tensor, inside: tl.tensor, C: tl.c
     probed = sum_evidence(buffers, numbers, inside, 4)
     # One large probed row must not hide the others' error.
     estimate = probe_error / tl.minimum(probe_energy, energy * PROBE_ROWS) + unseen / energy
-    accurate = (estimate <= C.error_limit * C.error_limit) & (energy > LEAST_ENERGY) & (energy < MOST_ENERGY)
+    accurate = (estimate <= limit * limit) & (energy > LEAST_ENERGY) & (energy < MOST_ENERGY)
     empty = (probed == 0) & (energy == 0) & (unseen == 0)
     return inside & ~(accurate | empty)
 
@@ -149,7 +149,7 @@ def rescue_heads(buffers: Buffers, sizes: Sizes, layer: tl.int32, C: tl.constexp
     turn = tl.program_id(0)
     for start in range(0, head_count, 64):
         numbers = start + tl.arange(0, 64)
-        waiting = tl.where(is_in_doubt(buffers, numbers, numbers < head_count, C), numbers, head_count)
+        waiting = tl.where(is_in_doubt(buffers, numbers, numbers < head_count, sizes.error_limit), numbers, head_count)
         number = tl.min(waiting, 0)
         while number < head_count:
             at = open_head(buffers, sizes, number // sizes.heads, number % sizes.heads, C)

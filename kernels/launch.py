@@ -62,6 +62,7 @@ def argument_types(config: Config) -> tuple[Buffers, Sizes]:
         out=strides(8 if config.value_size % 8 == 0 else 1),
         mask=strides(mask_multiple),
         scale=Typed("fp32"),
+        error_limit=Typed("fp32"),
         mask_keys=Typed("i32", mask_multiple),
     )
     return buffers, sizes
@@ -105,9 +106,9 @@ def loaded_kernel(kernel: Any, config: Config, device: torch.device) -> Compiled
 def bind(kernel: Any, config: Config, programs: int, device: torch.device) -> Callable[..., None]:
     """A function of the stream and the kernel's run-time arguments that launches it."""
     if not isinstance(kernel, triton.runtime.JITFunction):
-        from .interpreter import interpret
+        from . import interpreter
 
-        return lambda stream, *arguments: interpret(kernel, config, programs, arguments)
+        return lambda stream, *arguments: interpreter.interpret(kernel, config, programs, arguments)
     compiled = loaded_kernel(kernel, config, device)
     run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
 

@@ -85,11 +85,11 @@ def exact_settings(base: Config, gpu: Gpu, queries: int, keys: int) -> Config:
     )
 
 
-def quantised_settings(base: Config, gpu: Gpu, pv: str, error_limit: float, q_is_plain: bool, v_is_plain: bool) -> Config:
+def quantised_settings(base: Config, gpu: Gpu, pv: str, q_is_plain: bool, v_is_plain: bool) -> Config:
     """A plain tensor can be copied in whole tiles from where it lies: it is not broadcast, and hides no value."""
     width = max(base.block_d, base.block_v)
     base = replace(base, pv=pv, block_d=max(base.block_d, 32), block_v=max(base.block_v, 32))
-    base = replace(base, error_limit=error_limit, overlap_launches=gpu.capability == 90)
+    base = replace(base, overlap_launches=gpu.capability == 90)
     if gpu.gluon and base.aligned and q_is_plain and width <= 128 and not base.mask_has_rows:
         base = replace(base, block_d=max(base.block_d, 64), block_v=max(base.block_v, 64))
         return replace(

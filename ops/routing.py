@@ -78,9 +78,8 @@ def choose_config(problem: Problem, gpu: Gpu, batch: int) -> Config:
     if pv == "exact":
         return settings.exact_settings(base, gpu, queries, k.shape[2])
     hides_values = mask is not None or kv_lens is not None or (base.banded and (q_lens is not None or keys > queries))
-    error_limit = GUARD_MARGIN * ERROR_BOUNDS[options.precision]
     return settings.quantised_settings(
-        base, gpu, pv, error_limit, q_is_plain=not is_broadcast(q), v_is_plain=not (hides_values or is_broadcast(v))
+        base, gpu, pv, q_is_plain=not is_broadcast(q), v_is_plain=not (hides_values or is_broadcast(v))
     )
 
 
@@ -100,6 +99,7 @@ def choose_route(problem: Problem, gpu: Gpu) -> Route:
         out=strides_of(*output_geometry(problem))._replace(channel=1),
         mask=mask_strides,
         scale=options.scale,
+        error_limit=GUARD_MARGIN * ERROR_BOUNDS[options.precision],
         batch=batch,
         heads=heads,
         group=heads // k.shape[1],

@@ -20,7 +20,7 @@ TRITON_FOR_TORCH = {(2, 10): 6, (2, 11): 6, (2, 12): 7, (2, 13): 7, (2, 14): 8}
 # The interpreter follows an RTX 40 card's settings, cut down to a few processors.
 INTERPRETER_GPU = Gpu("sm89", processors=2)
 
-_checked_gpus: dict[tuple[torch.device, str], Gpu | str] = {}
+_checked_gpus: dict[tuple[torch.device, Gpu, str], Gpu | str] = {}
 
 
 def release(version: str) -> tuple[int, int]:
@@ -82,16 +82,17 @@ def check_family(device: torch.device, gpu: Gpu, pv: str, dtype: torch.dtype, he
 
 def checked_gpu(device: torch.device, pv: str, dtype: torch.dtype, head_size: int) -> Gpu | str:
     """As `find_gpu`, once the kernels for arithmetic `pv` have given right numbers on `device`."""
-    if (device, pv) not in _checked_gpus:
-        gpu = find_gpu(device)
-        if isinstance(gpu, str) or device.type == "cpu":
-            return gpu
+    gpu = find_gpu(device)
+    if isinstance(gpu, str) or device.type == "cpu":
+        return gpu
+    key = device, gpu, pv
+    if key not in _checked_gpus:
         if torch.cuda.is_current_stream_capturing():
             return "the first call came while a CUDA graph was being captured; run one call before capturing"
         # A thread of its own is outside the caller's autocast, function modes and graph memory pools.
         with ThreadPoolExecutor(1) as thread:
-            _checked_gpus[device, pv] = thread.submit(check_family, device, gpu, pv, dtype, head_size).result()
-    return _checked_gpus[device, pv]
+            _checked_gpus[key] = thread.submit(check_family, device, gpu, pv, dtype, head_size).result()
+    return _checked_gpus[key]
 
 
 def unserved_reason(q: torch.Tensor, v: torch.Tensor) -> str | None:

@@ -1,0 +1,73 @@
+"""What the kernel tests share: inputs with NaN all around them, and a check that our kernel ran and was right."""
+
+from typing import NamedTuple
+
+import clearattn
+import torch
+from clearattn.ops.precision import ERROR_BOUNDS
+from clearattn.ops.reference import attention_by_definition, head_errors
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+class Kernel(NamedTuple):
+    """A precision, the GPU to imitate so as to get one arithmetic for it, and the route that must then run."""
+
+    precision: str
+    target: str
+    route: str
+
+
+KERNELS = {
+    "exact": Kernel("exact", "", "exact"),
+    "pv16": Kernel("int8", "" if DEVICE.type == "cuda" else "sm80", "int8"),
+    "pv8": Kernel("int8", "sm89", "int8 (INT8 QK, INT8 PV"),
+    "fp8": Kernel("fp8", "", "fp8"),
+}
+
+
+def surrounded_by_nan(x, layout="HND"):
+    """An HND view of `x`'s values, stored in `layout`, with NaN before and after it along every axis."""
+    x = x.transpose(1, 2) if layout == "NHD" else x
+    margins = (1, 1, 1, 8)
+    store = torch.full([size + 2 * margin for size, margin in zip(x.shape, margins, strict=True)], torch.nan)
+    view = store.to(DEVICE, x.dtype)[1:-1, 1:-1, 1:-1, 8:-8].copy_(x)
+    return view.transpose(1, 2) if layout == "NHD" else view
+
+
+def make_qkv(batch, heads, queries, keys, size, *, kv_heads=None, value_size=None, dtype=torch.bfloat16, layout="HND"):
+    generator = torch.Generator().manual_seed(queries * 1009 + keys)
+    kv_heads = kv_heads or heads
+    shapes = (batch, heads, queries, size), (batch, kv_heads, keys, size), (batch, kv_heads, keys, value_size or size)
+    return [surrounded_by_nan(torch.randn(shape, generator=generator).to(dtype), layout) for shape in shapes]
+
+
+def run(kernel, q, k, v, attn_mask=None, layout="HND", **options):
+    """The call's HND result and its report. Fails unless the kernel served it and left the inputs alone."""
+    inputs = [x.transpose(1, 2) if layout == "NHD" else x for x in (q, k, v)]
+    before = [x.clone() for x in inputs]
+    clearattn.report(reset=True)
+    result = clearattn.attention(*inputs, attn_mask, layout=layout, precision=kernel.precision, **options)
+    ran = clearattn.report()
+    assert not ran.fallbacks, ran
+    assert [name.startswith(kernel.route) for name in ran.routes] == [True], ran
+    for was, now in zip(before, inputs, strict=True):
+        assert torch.equal(was.view(torch.int16), now.view(torch.int16))
+    return result.transpose(1, 2) if layout == "NHD" else result, ran
+
+
+def assert_close(kernel, out, reference):
+    assert out.shape == reference.shape
+    assert head_errors(out, reference).max() <= ERROR_BOUNDS[kernel.precision]
+    assert (out[(reference == 0).all(-1)] == 0).all(), "a row with no visible key must be zero"
+
+
+def check(kernel, q, k, v, attn_mask=None, layout="HND", guard_may_act=False, **options):
+    """Run and compare with float64. Unless the guard may act, the 8-bit kernel itself must have been right."""
+    out, ran = run(kernel, q, k, v, attn_mask, layout, **options)
+    assert out.dtype == q.dtype
+    assert_close(kernel, out, attention_by_definition(q, k, v, attn_mask, **options)[0])
+    # FP8 is close enough to its bound that the guard redoes the odd small head.
+    allowed = ran.quantised_heads // 2 if kernel.precision == "fp8" else 0
+    assert guard_may_act or ran.guarded_heads <= allowed, ran
+    return out
