@@ -53,7 +53,7 @@ class Contender:
                 warnings.simplefilter("ignore")  # torch warns once for every backend that it passes over.
                 return observe(lambda: self.attend(call if self.is_ours else own_keys))
         except Exception as error:
-            lacks_fp8 = self.name == "fp8" and isinstance(error, (ValueError, RuntimeError)) and "FP8" in str(error)
+            lacks_fp8 = self.name == "fp8" and isinstance(error, ValueError) and "FP8" in str(error)
             if self.is_ours and not lacks_fp8:
                 raise
             raise Declined((str(error).strip() or type(error).__name__).splitlines()[0][:100]) from error

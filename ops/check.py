@@ -61,13 +61,13 @@ def run_check(device: torch.device | str | None = None) -> CheckResult:
     device = default_device() if device is None else torch.device(device)
     versions = f"Python {platform.python_version()}, torch {torch.__version__}, {platform.system()}"
     try:
-        sample = torch.empty(1, 1, 1, 128, dtype=torch.float16, device=device)
+        sample = torch.empty(1, 1, 1, 128, dtype=torch.bfloat16, device=device)
     except (RuntimeError, AssertionError) as error:
         return CheckResult(False, (f"NOT READY: torch cannot use {device}: {_summary(error)}", versions))
     if (reason := support.unserved_reason(sample, sample)) is not None:
         return CheckResult(False, (f"NOT READY: stock attention will be used on {device}, because {reason}", versions))
 
-    lines, ok = [], True
+    lines, ok = [support.describe_device(sample.device), versions], True
     for number, trial in enumerate(GPU_TRIALS if device.type == "cuda" else INTERPRETER_TRIALS):
         if number and time.monotonic() - began > DEADLINE_S:
             verdict, details = "skipped", "out of time; run the check again, now that the others are compiled"
@@ -84,7 +84,7 @@ def run_check(device: torch.device | str | None = None) -> CheckResult:
         if ok
         else f"NOT READY: a test failed on {device}. Use stock attention, and send this text in a bug report."
     )
-    return CheckResult(ok, (headline, support.describe_device(sample.device), versions, *lines))
+    return CheckResult(ok, (headline, *lines))
 
 
 def _summary(error: Exception) -> str:
@@ -93,7 +93,7 @@ def _summary(error: Exception) -> str:
 
 def _run_trial(trial: Trial, device: torch.device) -> tuple[bool, str]:
     generator = torch.Generator(device).manual_seed(0)
-    q, k, v = (torch.randn(trial.shape, generator=generator, device=device, dtype=torch.float16) for _ in range(3))
+    q, k, v = (torch.randn(trial.shape, generator=generator, device=device, dtype=torch.bfloat16) for _ in range(3))
     q *= trial.logit_gain
     mask = None
     if trial.padding:

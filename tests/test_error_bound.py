@@ -44,7 +44,7 @@ def draw_sizes(rng, precision, on_gpu):
         return 1, 1, rng.choice((1, 2)), rng.randint(2, 150), rng.randint(2, 300)
     # `auto` and `fast` quantise only large calls, so they need more of those.
     if rng.random() < (0.6 if precision in ("auto", "fast") else 0.1):
-        return 1, 2, 8, rng.randint(4000, 4700), rng.randint(4000, 4700)
+        return 1, 2, 8, rng.randint(2200, 4700), rng.randint(2200, 4700)
     queries, keys = (round(2 ** rng.uniform(least, 11.5)) for least in (3, 4))
     return rng.randint(1, 2), 2, rng.choice((1, 2)), rng.choice((queries, keys)), keys
 
@@ -119,6 +119,8 @@ def test_every_head_is_within_the_bound(precision, variant, device):
             if problem := broken_promise(x, precision):
                 failures.append(f"{name}: {problem}")
         except Exception as error:
-            raise AssertionError("\n".join([*failures, f"{name}: raised {error!r}"])) from error
+            raise AssertionError("\n".join([*failures, f"{name}: raised {type(error).__name__}"])) from error
     if failures:
         pytest.fail("\n".join([f"{len(failures)} of {count} draws broke the promise", *failures]), pytrace=False)
+    if on_gpu and count >= 20 and precision != "exact":
+        assert clearattn.report().quantised_heads, "no draw was large enough to run in 8 bits"
