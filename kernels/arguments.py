@@ -62,7 +62,8 @@ class Sizes(NamedTuple):
     plan_batch: Any  # the batch items and heads that have tile lists of their own: all, or 1
     plan_heads: Any
     key_slots: Any  # quantised tiles per key head, over the whole batch
-    chunks: Any  # programs that share one head's keys in the quantising pass
+    tile_stride: Any  # programs that share one head's tiles in the quantising pass
+    chunks: Any  # programs that share one head's keys in the guard's probe
     narrow_heads: Any  # trailing heads that the Hopper kernel cuts into shorter row blocks
 
 

@@ -65,7 +65,7 @@ def attend_rows(
             tile = scheduled_tile(schedule, index // STEPS, False, C)
         else:
             tile = scheduled_tile(schedule, index // STEPS - schedule.full, True, C)
-        first = tile * C.block_n + (index & (STEPS - 1)) * STEP
+        first = tile * C.block_n + index * STEP % C.block_n
         steps = tl.arange(0, STEP)
         keys = first + steps
         used = key_is_used(buffers, sizes, at, keys, C)

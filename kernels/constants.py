@@ -7,9 +7,9 @@ HIDING_GAP = 8192.0
 ABSORBING_BIAS = -(2.0**28)
 
 # The guard computes this many query rows of each head exactly, and weighs the evidence in this many programs.
-PROBE_ROWS = 32
-JUDGE_PARTS = 8
-EVIDENCE_FIELDS = 8
+PROBE_ROWS = 64
+JUDGE_PARTS = 16
+EVIDENCE_FIELDS = 4
 
 # A mask that differs between queries is surveyed in strips of this many rows.
 STRIP_ROWS = 16

@@ -9,10 +9,10 @@ import triton.language as tl
 
 from . import constants
 from .arguments import Buffers, Sizes
-from .exact import attend_exactly
-from .heads import Head, head_number, open_head, row_offset, token_pointers, within
+from .exact import attend_exactly, empty_sums, visit_tile
+from .heads import Head, head_number, load_queries, open_head, row_offset, token_pointers, within
 from .masks import row_has_keys
-from .numerics import INF, LN_2, await_previous_kernel, widen
+from .numerics import INF, LN_2, admit_next_kernel, await_previous_kernel, narrow, widen
 from .softmax import LOWEST
 
 PROBE_ROWS = tl.constexpr(constants.PROBE_ROWS)
@@ -21,7 +21,8 @@ FIELDS = tl.constexpr(constants.EVIDENCE_FIELDS)
 # Variance of an integer score's rounding noise, per channel: (mean square of Q's codes + of K's) / 12.
 SCORE_NOISE = tl.constexpr(300.0)
 # The share of all risk that is assumed to have come true in rows that the probe did not meet.
-UNSEEN_SHARE = tl.constexpr(1 / 32)
+UNSEEN_SHARE = tl.constexpr(1 / constants.PROBE_ROWS)
+SCANNED_ROWS = tl.constexpr(512)
 # Where an output's energy is outside this range, float32 cannot be trusted to measure its error.
 LEAST_ENERGY = tl.constexpr(1e-24)
 MOST_ENERGY = tl.constexpr(1e36)
@@ -57,35 +58,59 @@ def store_risk(
     """
     risk = energy * score_step * (SCORE_NOISE * C.block_d * LN_2 * LN_2) + other_risk
     pointers = buffers.row_risk + 2 * (row_offset(sizes, at, C) + rows)
-    tl.store(pointers, energy, rows < at.q_len)
-    tl.store(pointers + 1, tl.where(sound, risk, INF), rows < at.q_len)
+    tl.store(pointers, narrow(energy, tl.bfloat16), rows < at.q_len)
+    tl.store(pointers + 1, narrow(tl.where(sound, risk, INF), tl.bfloat16), rows < at.q_len)
+
+
+@triton.jit
+def probe_heads(buffers: Buffers, sizes: Sizes, layer: tl.int32, C: tl.constexpr) -> None:
+    """16-bit attention of one head's probed rows over one chunk of its keys.
+
+    It reads only the inputs, so where launches overlap it runs on processors that the 8-bit kernel has finished with.
+    """
+    admit_next_kernel(C)
+    chunk = tl.program_id(0) // sizes.heads % sizes.chunks
+    at = open_head(buffers, sizes, tl.program_id(0) // sizes.heads // sizes.chunks, tl.program_id(0) % sizes.heads, C)
+    picks = tl.arange(0, PROBE_ROWS)
+    rows = probe_rows(at, picks)
+    q = load_queries(buffers, sizes, at, rows, C)
+    sums = empty_sums(PROBE_ROWS, C)
+    for tile in range(chunk, tl.cdiv(at.k_len, C.block_n), sizes.chunks):
+        sums = visit_tile(buffers, sizes, at, rows, tile, q, sums, True, C)
+    slots = probe_slots(sizes, at, chunk, picks)
+    mean = sums.weighted * tl.where(sums.total == 0, 0.0, 1 / sums.total)[:, None]
+    pointers = buffers.probe_out + slots[:, None] * C.block_v + tl.arange(0, C.block_v)[None, :]
+    tl.store(pointers, narrow(mean, tl.bfloat16))
+    tl.store(buffers.probe_lse + slots, sums.unit + tl.log2(sums.total))
+    if tl.program_id(0) == tl.num_programs(0) - 1:
+        await_previous_kernel(C)  # so that waiting for this kernel is waiting for the 8-bit one too
 
 
 @triton.jit
 def exact_probe_rows(buffers: Buffers, sizes: Sizes, at: Head, picks: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """Merge what each chunk of keys gave the probed rows."""
     ROWS: tl.constexpr = picks.shape[0]
-    values = tl.zeros([ROWS, C.block_v], tl.float32)
+    weighted = tl.zeros([ROWS, C.block_v], tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     peak = tl.full([ROWS], LOWEST, tl.float32)
-    for start in range(0, sizes.chunks, 16):
-        chunks = start + tl.arange(0, 16)[:, None]
-        slots = probe_slots(sizes, at, chunks, picks[None, :])
-        lse = tl.load(buffers.probe_lse + slots, chunks < sizes.chunks, -INF)
-        pointers = buffers.probe_out + slots[:, :, None] * C.block_v + tl.arange(0, C.block_v)[None, None, :]
-        means = widen(tl.load(pointers, (chunks < sizes.chunks)[:, :, None], 0.0))
-        new_peak = tl.maximum(peak, tl.max(lse, 0))
-        carry = tl.exp2(peak - new_peak)
-        weights = tl.exp2(lse - new_peak[None, :])
-        values = values * carry[:, None] + tl.sum(means * weights[:, :, None], 0)
-        total = total * carry + tl.sum(weights, 0)
-        peak = new_peak
-    return values / total[:, None]
+    for start in range(0, sizes.chunks, 6):
+        for step in tl.static_range(6):  # unrolled, so that the loads are in flight together
+            slots = probe_slots(sizes, at, start + step, picks)
+            inside = start + step + picks * 0 < sizes.chunks
+            lse = tl.load(buffers.probe_lse + slots, inside, -INF)
+            pointers = buffers.probe_out + slots[:, None] * C.block_v + tl.arange(0, C.block_v)[None, :]
+            mean = widen(tl.load(pointers, inside[:, None], 0.0))
+            carry = tl.exp2(peak - tl.maximum(peak, lse))
+            peak = tl.maximum(peak, lse)
+            weighted = weighted * carry[:, None] + mean * tl.exp2(lse - peak)[:, None]
+            total = total * carry + tl.exp2(lse - peak)
+    return weighted / total[:, None]
 
 
 @triton.jit
 def gather_evidence(buffers: Buffers, sizes: Sizes, layer: tl.int32, C: tl.constexpr) -> None:
     """Sum one part of one head's evidence."""
+    admit_next_kernel(C)
     await_previous_kernel(C)
     number = tl.program_id(0) // PARTS
     part = tl.program_id(0) % PARTS
@@ -97,58 +122,53 @@ def gather_evidence(buffers: Buffers, sizes: Sizes, layer: tl.int32, C: tl.const
     has_keys = row_has_keys(buffers, sizes, at, rows, C)
     channels = tl.arange(0, C.block_v)
     pointers = token_pointers(buffers.out, sizes.out, at.batch, at.head, at.q_start, rows, channels, C)
-    out = widen(tl.load(pointers, within(has_keys, channels, C.value_size), 0.0))
+    out = tl.load(pointers, within(has_keys, channels, C.value_size), 0.0)
     probed = probe_rows(at, tl.arange(0, PROBE_ROWS))
-    probed_risk = tl.max(tl.load(risks + 2 * probed + 1, probed < at.q_len, 0.0), 0)
+    probed_risk = tl.load(risks + 2 * probed + 1, probed < at.q_len, 0.0)
     exact = tl.where(has_keys[:, None], exact_probe_rows(buffers, sizes, at, picks, C), 0.0)
+    probed_risk = tl.max(widen(probed_risk), 0)
 
-    energy = tl.zeros([1024], tl.float32)
+    energy = tl.zeros([SCANNED_ROWS], tl.float32)
     unseen = energy
-    for start in range(part * 1024, at.q_len, PARTS * 1024):
-        every = start + tl.arange(0, 1024)
-        energy += tl.load(risks + 2 * every, every < at.q_len, 0.0)
-        risk = tl.load(risks + 2 * every + 1, every < at.q_len, 0.0)
+    for start in range(part * SCANNED_ROWS, at.q_len, PARTS * SCANNED_ROWS):
+        every = start + tl.arange(0, SCANNED_ROWS)
+        energy += widen(tl.load(risks + 2 * every, every < at.q_len, 0.0))
+        risk = widen(tl.load(risks + 2 * every + 1, every < at.q_len, 0.0))
         # The probe vouches for rows no riskier than those it met. Risk beyond that counts in full.
         unseen += UNSEEN_SHARE * risk + tl.maximum(risk - probed_risk, 0.0)
 
+    error = widen(out) - exact
     evidence = buffers.evidence + tl.program_id(0).to(tl.int64) * FIELDS
-    tl.store(evidence, tl.sum((out - exact) * (out - exact)))
-    tl.store(evidence + 1, tl.sum(exact * exact))
-    tl.store(evidence + 2, tl.sum(energy, 0) / tl.maximum(at.q_len, 1))
-    tl.store(evidence + 3, tl.sum(unseen, 0) / tl.maximum(at.q_len, 1))
-    tl.store(evidence + 4, tl.sum(has_keys.to(tl.float32), 0))
-
-
-@triton.jit
-def sum_evidence(buffers: Buffers, numbers: tl.tensor, inside: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
-    parts = numbers[:, None].to(tl.int64) * PARTS + tl.arange(0, PARTS)[None, :]
-    return tl.sum(tl.load(buffers.evidence + parts * FIELDS + FIELD, inside[:, None], 0.0), 1)
+    tl.store(evidence, tl.sum(error * error) / PROBE_ROWS)
+    tl.store(evidence + 1, tl.sum(exact * exact) / PROBE_ROWS)
+    tl.store(evidence + 2, tl.sum(unseen, 0) / tl.maximum(at.q_len, 1))
+    tl.store(evidence + 3, tl.sum(energy, 0) / tl.maximum(at.q_len, 1))
 
 
 @triton.jit
 def is_in_doubt(buffers: Buffers, numbers: tl.tensor, inside: tl.tensor, limit: tl.tensor) -> tl.tensor:
     """The verdict on each head. A head passes only on a true comparison, so any NaN fails it."""
-    probe_error = sum_evidence(buffers, numbers, inside, 0)
-    probe_energy = sum_evidence(buffers, numbers, inside, 1)
-    energy = sum_evidence(buffers, numbers, inside, 2)
-    unseen = sum_evidence(buffers, numbers, inside, 3)
-    probed = sum_evidence(buffers, numbers, inside, 4)
+    places = numbers[:, None].to(tl.int64) * (PARTS * FIELDS) + tl.arange(0, PARTS * FIELDS)[None, :]
+    parts = tl.load(buffers.evidence + places, inside[:, None], 0.0)
+    errors, energies = tl.sum(parts.reshape(numbers.shape[0], PARTS, 2, 2), 1).split()
+    probe_error, unseen = errors.split()
+    probe_energy, energy = energies.split()
     # One large probed row must not hide the others' error.
-    estimate = probe_error / tl.minimum(probe_energy, energy * PROBE_ROWS) + unseen / energy
+    estimate = probe_error / tl.minimum(probe_energy, energy) + unseen / energy
     accurate = (estimate <= limit * limit) & (energy > LEAST_ENERGY) & (energy < MOST_ENERGY)
-    empty = (probed == 0) & (energy == 0) & (unseen == 0)
-    return inside & ~(accurate | empty)
+    return inside & ~accurate & ((energy != 0) | (unseen != 0))
 
 
 @triton.jit
 def rescue_heads(buffers: Buffers, sizes: Sizes, layer: tl.int32, C: tl.constexpr) -> None:
     """Every program reaches the same verdicts, then takes its share of the failed heads' rows."""
     await_previous_kernel(C)
+    admit_next_kernel(C)
     head_count = sizes.batch * sizes.heads
     failed = 0
     turn = tl.program_id(0)
-    for start in range(0, head_count, 64):
-        numbers = start + tl.arange(0, 64)
+    for start in range(0, head_count, 32):
+        numbers = start + tl.arange(0, 32)
         waiting = tl.where(is_in_doubt(buffers, numbers, numbers < head_count, sizes.error_limit), numbers, head_count)
         number = tl.min(waiting, 0)
         while number < head_count:

@@ -18,7 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from .arguments import Buffers, Sizes
 from .heads import Head, locate_rows, store_output
 from .masks import Schedule, masked_logits, schedule_tiles, scheduled_tile
-from .numerics import LN_2, await_previous_kernel
+from .numerics import LN_2, admit_next_kernel, await_previous_kernel, instruct
 from .portable import Sums8, balance_queries, close_rows
 from .quantise import ROTATION, hadamard, quantise_queries
 from .softmax import LINEAR_EXP2_EXCESS, LOWEST, in_operand_order, weigh_linearly, weigh_scores
@@ -125,6 +125,19 @@ def load(
             step += 1
 
 
+@gluon.constexpr_function
+def barrier_instruction(action: str, group: int) -> str:
+    return f"bar.{action} {8 + group % 3}, 256;"
+
+
+@gluon.jit
+def turn(POINT: gl.constexpr, GROUP: gl.constexpr, C: gl.constexpr) -> None:
+    if (C.knobs >> 4) & 7 == POINT:
+        instruct(barrier_instruction("sync", GROUP))
+    if (C.knobs >> 7) & 7 == POINT:
+        instruct(barrier_instruction("arrive", GROUP + 1))
+
+
 @gluon.jit
 def as_matrix(tile: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
     return tile.reshape([tile.shape[2], tile.shape[3]])
@@ -142,7 +155,7 @@ def quantise_rows(
     q = as_matrix(shared.q.index(GROUP)).load(operand)
     q, removed = balance_queries(buffers, sizes, at, q, gl.arange(0, C.block_d, gl.SliceLayout(0, operand)))
     # Stacking the column blocks only renames registers.
-    q = q.to(gl.bfloat16).reshape(ROWS, BLOCKS, ROTATION).permute(1, 0, 2).reshape(BLOCKS * ROWS, ROTATION)
+    q = q.reshape(ROWS, BLOCKS, ROTATION).permute(1, 0, 2).reshape(BLOCKS * ROWS, ROTATION)
     q = gl.convert_layout(q, operand, assert_trivial=True)
     q = warpgroup_mma(q, shared.rotation, gl.zeros(q.shape, gl.float32, turned), use_acc=False)
     sync_group()
@@ -179,9 +192,12 @@ def add_tile(
     mbarrier.wait(shared.kv_ready.index(stage), step // C.stages & 1)
     k = as_matrix(shared.k.index(stage)).permute((1, 0))
     scores = gl.zeros([ROWS, C.block_n], gl.int32, score_layout)
+    turn(1, GROUP, C)
     scores = warpgroup_mma(shared.q_codes.index(GROUP), k, scores, use_acc=False, is_async=True)
+    turn(2, GROUP, C)
     gain = q_gain * k_step
     scores = warpgroup_mma_wait(0, deps=[scores])
+    turn(3, GROUP, C)
     if PARTIAL:
         keys = tile * C.block_n + gl.arange(0, C.block_n, gl.SliceLayout(0, score_layout))
         scores, _ = masked_logits(
@@ -193,8 +209,11 @@ def add_tile(
         weights, peak, unit, carry = weigh_scores(scores, 0, gain, sums.peak, sums.unit, C.pv)
         operand = gl.convert_layout(weights.to(gl.bfloat16), gl.DotOperandLayout(0, value_layout, 2), True)
         weight = gl.sum(weights, 1)
+        turn(4, GROUP, C)
         values = warpgroup_mma(operand, v, sums.weighted, is_async=True)
+        turn(5, GROUP, C)
         values = warpgroup_mma_wait(0, deps=[values])
+        turn(6, GROUP, C)
         mbarrier.arrive(shared.kv_free.index(stage))
         total = sums.total + weight
         noise = sums.noise + weight * (k_step * k_step)
@@ -204,24 +223,29 @@ def add_tile(
         operand = operand.to(gl.float8e4nv)
         # Each tile starts from zero: the FP8 accumulator is too narrow to carry a long sum.
         zeros = gl.zeros_like(sums.weighted)
+        turn(4, GROUP, C)
         if C.knobs & 1:
             sum_layout: gl.constexpr = accumulator_layout(8, 8)
             product = warpgroup_mma(operand, v.permute((1, 0)), zeros, use_acc=False, is_async=True)
             operand = gl.convert_layout(operand, gl.DotOperandLayout(0, sum_layout, 4), True)
             zeros = gl.zeros([ROWS, 8], gl.float32, sum_layout)
             weight = warpgroup_mma(operand, shared.ones.permute((1, 0)), zeros, use_acc=False, is_async=True)
+            turn(5, GROUP, C)
             product, weight = warpgroup_mma_wait(0, deps=[product, weight])
+            turn(6, GROUP, C)
             weight = gl.convert_layout(gl.max(weight, 1), carry.type.layout)
         else:
             weight = gl.sum(weights, 1)
             product = warpgroup_mma(operand, v.permute((1, 0)), zeros, use_acc=False, is_async=True)
+            turn(5, GROUP, C)
             product = warpgroup_mma_wait(0, deps=[product])
+            turn(6, GROUP, C)
         mbarrier.arrive(shared.kv_free.index(stage))
         v_carry = gl.convert_layout(carry * (sums.v_step / v_step), gl.SliceLayout(1, value_layout), True)
         values = sums.weighted * v_carry[:, None] + product
         total = sums.total * carry + weight
         noise = sums.noise * carry + weight * (k_step * k_step)
-    return Sums8(values, total, noise, peak, unit, v_step, sums.v_noise)
+    return Sums8(values, total, noise, peak, unit, v_step, sums.offset, sums.v_noise)
 
 
 @gluon.jit
@@ -242,7 +266,7 @@ def attend_rows(
     gain, removed = quantise_rows(buffers, sizes, shared, at, GROUP, C)
     zeros = gl.zeros_like(gain)
     values = gl.zeros([ROWS, C.block_v], gl.float32, value_layout)
-    sums = Sums8(values, zeros, zeros, zeros + LOWEST, zeros + LOWEST, gl.to_tensor(0.0), zeros)
+    sums = Sums8(values, zeros, zeros, zeros + LOWEST, zeros + LOWEST, gl.to_tensor(0.0), zeros, zeros)
     for index in range(schedule.full):
         tile = scheduled_tile(schedule, index, False, C)
         sums = add_tile(buffers, sizes, shared, at, rows, tile, step + index, gain, sums, GROUP, False, C)
@@ -269,6 +293,8 @@ def attend(buffers: Buffers, sizes: Sizes, shared: Shared, GROUP: gl.constexpr, 
     _, blocks = count_blocks(sizes, C)
     step = 0
     round = 0
+    if C.knobs >> 4 != 0 and GROUP == 2:
+        instruct(barrier_instruction("arrive", 0))
     for block in range(gl.program_id(0), blocks, gl.num_programs(0)):
         at, first_row, end_row, schedule = open_block(buffers, sizes, block, C)
         first_row += GROUP * ROWS
@@ -282,10 +308,14 @@ def attend(buffers: Buffers, sizes: Sizes, shared: Shared, GROUP: gl.constexpr, 
             mbarrier.arrive(shared.q_free.index(GROUP))
             for idle in range(step, end_step):
                 mbarrier.wait(shared.kv_ready.index(idle % C.stages), idle // C.stages & 1)
+                for point in gl.static_range(1, 7):
+                    turn(point, GROUP, C)
                 sync_group()
                 mbarrier.arrive(shared.kv_free.index(idle % C.stages))
         step = end_step
         round += 1
+    if C.knobs >> 4 != 0 and GROUP == 0:
+        instruct(barrier_instruction("sync", 0))
 
 
 @gluon.jit
@@ -314,7 +344,7 @@ def hopper_attention(
     # The rotation's columns are ordered so that `in_operand_order` leaves Q's channels in K's order.
     columns = gl.arange(0, ROTATION, gl.SliceLayout(0, plain))
     columns = (columns & 17) + (columns & 6) * 2 + (columns & 8) // 4
-    rotation = hadamard(gl.arange(0, ROTATION, gl.SliceLayout(1, plain)), columns)
+    rotation = hadamard(gl.arange(0, ROTATION, gl.SliceLayout(1, plain)), columns).to(q_desc.dtype)
     codes_layout: gl.constexpr = gl.NVMMASharedLayout(C.block_d, 8)
     one = gl.full([8, 128], 0x38, gl.int8, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
     shared = Shared(
@@ -326,11 +356,12 @@ def hopper_attention(
         make_barriers(C.stages, 1),
         make_barriers(C.stages, GROUPS),
         gl.allocate_shared_memory(gl.int8, [GROUPS, ROWS, C.block_d], codes_layout),
-        gl.allocate_shared_memory(gl.bfloat16, [ROTATION, ROTATION], gl.NVMMASharedLayout(64, 16), rotation),
+        gl.allocate_shared_memory(q_desc.dtype, [ROTATION, ROTATION], gl.NVMMASharedLayout(64, 16), rotation),
         gl.allocate_shared_memory(gl.float8e4nv, [8, 128], gl.NVMMASharedLayout(128, 8), one.to(gl.float8e4nv, bitcast=True)),
     )
     fence_async_shared()
     await_previous_kernel(C)
+    admit_next_kernel(C)
     gl.warp_specialize(
         [
             (attend, (buffers, sizes, shared, gl.constexpr(0), C)),

@@ -53,6 +53,11 @@ def dot16(a: tl.tensor, b: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
 
 
 @triton.jit
+def subtract16(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return narrow(widen(a) - widen(b), a.dtype) if INTERPRETED else a - b
+
+
+@triton.jit
 def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b, tl.PropagateNan.ALL)
 
@@ -78,8 +83,18 @@ def any_of(flags: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def instruct(PTX: tl.constexpr) -> None:
+    tl.inline_asm_elementwise(PTX + " // $0", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
 def await_previous_kernel(C: tl.constexpr) -> None:
-    """A kernel whose launch overlaps the previous one must call this before it touches memory."""
+    """A kernel whose launch overlaps the previous one must call this before it reads that one's results."""
     if C.overlap_launches:
-        wait: tl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0"
-        tl.inline_asm_elementwise(wait, "=r", [], tl.int32, False, 1)
+        instruct("griddepcontrol.wait;")
+
+
+@triton.jit
+def admit_next_kernel(C: tl.constexpr) -> None:
+    if C.overlap_launches:
+        instruct("griddepcontrol.launch_dependents;")

@@ -10,7 +10,7 @@ from . import settings
 from .arguments import Buffers, Config, Sizes
 from .constants import JUDGE_PARTS, STRIP_ROWS
 from .exact import exact_attention
-from .guard import gather_evidence, rescue_heads
+from .guard import gather_evidence, probe_heads, rescue_heads
 from .launch import bind
 from .numerics import INTERPRETED
 from .portable import portable_attention
@@ -54,9 +54,10 @@ def list_launches(config: Config, sizes: Sizes, gpu: Gpu) -> list[Launch]:
         main = (hopper_attention, config, gpu.processors)
     return [
         *mask_launches(config, sizes),
-        (prepare_tiles, settings.prepare_settings(config, gpu), heads * sizes.chunks),
+        (prepare_tiles, settings.prepare_settings(config, gpu), heads // sizes.group * sizes.tile_stride * (2 - config.v_in_place)),
         main,
-        (gather_evidence, replace(config, warps=4, stages=1, registers=None), heads * JUDGE_PARTS),
+        (probe_heads, settings.probe_settings(config, gpu), heads * sizes.chunks),
+        (gather_evidence, settings.evidence_settings(config), heads * JUDGE_PARTS),
         (rescue_heads, settings.rescue_settings(config, gpu), gpu.processors * (1 if config.hopper else 2)),
     ]
 

@@ -9,8 +9,8 @@ from .arguments import Buffers, Sizes
 from .guard import store_risk
 from .heads import Head, load_queries, locate_rows, store_lse, store_output
 from .masks import ABSORBING_BIAS, best_bias, masked_logits, row_has_keys, schedule_tiles, scheduled_tile
-from .numerics import INF, LN_2, ROUNDER, ROUNDER_BITS, await_previous_kernel, dot16, narrow, widen
-from .quantise import quantise_queries, rotate, stats_pointer, tile_pointers
+from .numerics import INF, LN_2, ROUNDER, ROUNDER_BITS, admit_next_kernel, await_previous_kernel, dot16, narrow, widen
+from .quantise import BALANCE, K_MEAN, V_MEAN, V_SIZE, quantise_queries, rotate, stats_pointer, tile_pointers
 from .softmax import LOWEST, weigh_scores, weight_operand
 
 
@@ -23,6 +23,7 @@ class Sums8(NamedTuple):
     peak: tl.tensor
     unit: tl.tensor
     v_step: tl.tensor
+    offset: tl.tensor  # what every channel of `weighted` holds on top of its sum
     v_noise: tl.tensor  # the square of V's scale times the row's largest weight, summed over tiles
 
 
@@ -42,7 +43,7 @@ def close_rows(
     has_keys = row_has_keys(buffers, sizes, at, rows, C)
     if C.can_have_empty_rows:
         out = tl.where(has_keys[:, None], out, 0.0)
-    energy = tl.sum(out * out, 1)
+    energy = tl.sum(out * out, 1) + tl.where(has_keys, 1e-30, 0.0)  # only a head with no keys has none
     share = tl.where(has_keys, 1 / sums.total, 0.0)
     sound = ~has_keys | ((sums.total > 2.0**-80) & (sums.total < 2.0**120))
     if C.dtype == "fp16":
@@ -63,9 +64,8 @@ def balance_queries(
     buffers: Buffers, sizes: Sizes, at: Head, q: tl.tensor, channels: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """Q ready to rotate, and the logit that centring K took from each row."""
-    q = widen(q)
-    removed = tl.sum(q * tl.load(stats_pointer(buffers, sizes, at, 1) + channels)[None, :], 1) * sizes.scale
-    return q * tl.load(stats_pointer(buffers, sizes, at, 0) + channels)[None, :], removed
+    removed = tl.sum(widen(q) * tl.load(stats_pointer(buffers, sizes, at, K_MEAN) + channels)[None, :], 1) * sizes.scale
+    return narrow(widen(q) * tl.load(stats_pointer(buffers, sizes, at, BALANCE) + channels)[None, :], q.dtype), removed
 
 
 @triton.jit
@@ -94,29 +94,33 @@ def add_tile8(
         gain = tl.full([C.block_m], 1.0, tl.float32)
     weights, peak, unit, carry = weigh_scores(scores, 0 if PARTIAL else ROUNDER, gain, sums.peak, sums.unit, C.pv)
     weight = tl.sum(weights, 1)
-    operand = weight_operand(weights, C.pv)
+    operand = weight_operand(weights, C)
     v_step = sums.v_step
+    offset = sums.offset
     v_noise = sums.v_noise
     if C.pv == "bf16":
         values = dot16(operand, tl.load(tile_pointers(buffers.v_tiles, slot, C.block_n, C.block_v)), sums.weighted)
     else:
         v_step = tl.load(buffers.tile_scales + 2 * slot + 1)
         v = tl.trans(tl.load(tile_pointers(buffers.v_tiles, slot, C.block_v, C.block_n)))
-        values = sums.weighted * (carry * (sums.v_step / v_step))[:, None]
+        v_carry = carry * (sums.v_step / v_step)
         if C.pv == "int8":
             seed = tl.load(buffers.v_sums + slot.to(tl.int64) * C.block_v + tl.arange(0, C.block_v))
             seed = tl.broadcast_to(seed[None, :], (C.block_m, C.block_v))
-            values += tl.dot(operand, v, seed, out_dtype=tl.int32).to(tl.float32)
+            product = tl.dot(operand, v, seed, out_dtype=tl.int32).to(tl.float32, bitcast=True)
+            values = tl.fma(sums.weighted, v_carry[:, None], product)
+            offset = tl.fma(offset, v_carry, ROUNDER)
             v_noise = v_noise * carry * carry + v_step * v_step
         else:
-            values = tl.dot(operand, v, values, max_num_imprecise_acc=C.block_n)
+            values = tl.dot(operand, v, sums.weighted * v_carry[:, None], max_num_imprecise_acc=C.block_n)
     noise = sums.noise * carry + weight * (k_step * k_step)
-    return Sums8(values, sums.total * carry + weight, noise, peak, unit, v_step, v_noise)
+    return Sums8(values, sums.total * carry + weight, noise, peak, unit, v_step, offset, v_noise)
 
 
 @triton.jit
 def portable_attention(buffers: Buffers, sizes: Sizes, layer: tl.int32, C: tl.constexpr) -> None:
     await_previous_kernel(C)
+    admit_next_kernel(C)
     at, first_row = locate_rows(buffers, sizes, tl.program_id(0), C.block_m, C)
     rows = first_row + tl.arange(0, C.block_m)
     q = load_queries(buffers, sizes, at, rows, C)
@@ -125,21 +129,22 @@ def portable_attention(buffers: Buffers, sizes: Sizes, layer: tl.int32, C: tl.co
 
     zeros = tl.zeros([C.block_m], tl.float32)
     values = tl.zeros([C.block_m, C.block_v], tl.float32)
-    sums = Sums8(values, zeros, zeros, zeros + LOWEST, zeros + LOWEST, tl.zeros([], tl.float32), zeros)
+    sums = Sums8(values, zeros, zeros, zeros + LOWEST, zeros + LOWEST, tl.zeros([], tl.float32), zeros, zeros)
     schedule = schedule_tiles(buffers, sizes, at, first_row, C.block_m, C)
-    for index in range(schedule.full):
+    for index in tl.range(schedule.full, num_stages=C.stages if C.knobs & 1 else None):
         sums = add_tile8(buffers, sizes, at, rows, scheduled_tile(schedule, index, False, C), q, gain, sums, False, C)
     for index in tl.range(schedule.partial, num_stages=2 if C.mask_has_rows or C.additive else 1):
         sums = add_tile8(buffers, sizes, at, rows, scheduled_tile(schedule, index, True, C), q, gain, sums, True, C)
 
     channels = tl.arange(0, C.block_v)
     share = 1 / sums.total
-    out = sums.weighted * (share if C.pv == "bf16" else share * sums.v_step)[:, None]
+    out = sums.weighted - sums.offset[:, None] if C.pv == "int8" else sums.weighted
+    out *= (share if C.pv == "bf16" else share * sums.v_step)[:, None]
     v_noise = sums.v_noise
     if C.pv == "int8":
-        v_size = tl.load(stats_pointer(buffers, sizes, at, 3) + channels)
-        out = out * v_size[None, :] + tl.load(stats_pointer(buffers, sizes, at, 2) + channels)[None, :]
+        v_size = tl.load(stats_pointer(buffers, sizes, at, V_SIZE) + channels)
+        out = out * v_size[None, :] + tl.load(stats_pointer(buffers, sizes, at, V_MEAN) + channels)[None, :]
         # Per tile and channel, in squared steps: one key's rounding at full weight, and every weight's rounding.
         v_noise *= share * share * (tl.sum(v_size * v_size, 0) * ((255 * 255 + C.block_n * 32 * 32) / 12))
-    sums = Sums8(sums.weighted, sums.total, sums.noise, sums.peak, sums.unit, sums.v_step, v_noise)
+    sums = Sums8(sums.weighted, sums.total, sums.noise, sums.peak, sums.unit, sums.v_step, sums.offset, v_noise)
     store_output(buffers, sizes, at, rows, channels, close_rows(buffers, sizes, at, rows, out, sums, gain, removed, C), C)

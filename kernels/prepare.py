@@ -1,44 +1,98 @@
-"""The one pass over K and V before 8-bit attention: it quantises them, and computes the guard's rows exactly."""
+"""The one pass over K and V before 8-bit attention. It writes them as whole tiles, with zeros for unused keys."""
 
 import triton
 import triton.language as tl
 
 from .arguments import Buffers, Sizes
-from .exact import add_tile, empty_sums
-from .guard import PROBE_ROWS, probe_rows, probe_slots
-from .heads import load_keys, load_queries, load_values, open_head
+from .heads import Head, load_values, open_head, token_pointers, within
 from .masks import key_is_used
-from .numerics import await_previous_kernel, narrow
-from .quantise import sample_stats, store_stats, store_tile
+from .numerics import ROUNDER_BITS, admit_next_kernel, await_previous_kernel, dot16, larger, largest_size, narrow, subtract16, widen
+from .quantise import BALANCE, K_MEAN, ROTATION, V_MEAN, V_SIZE, hadamard, stats_pointer, step_size, tile_pointers
+from .softmax import in_operand_order
+from .statistics import store_key_stats, store_value_stats
+
+
+@triton.jit
+def quantise_keys(buffers: Buffers, sizes: Sizes, at: Head, first_tile: tl.tensor, C: tl.constexpr) -> None:
+    BLOCKS: tl.constexpr = (C.head_size + ROTATION - 1) // ROTATION
+    store_key_stats(buffers, sizes, at, C)
+    tl.debug_barrier()
+    columns = tl.arange(0, ROTATION)
+    turns = ()
+    means = ()
+    for block in tl.static_range(BLOCKS):
+        balance = tl.load(stats_pointer(buffers, sizes, at, BALANCE) + block * ROTATION + columns)
+        turn = narrow(hadamard(columns, columns) / balance[:, None], buffers.k.dtype.element_ty)
+        mean = tl.load(stats_pointer(buffers, sizes, at, K_MEAN) + block * ROTATION + columns)
+        turns += (turn,)
+        means += (narrow(mean, turn.dtype),)
+
+    steps = tl.arange(0, C.block_n)
+    for tile in tl.range(first_tile, tl.cdiv(at.k_len, C.block_n), sizes.tile_stride, num_stages=C.stages):
+        first = tile * C.block_n
+        used = key_is_used(buffers, sizes, at, first + steps, C)
+        blocks = ()
+        for block in tl.static_range(BLOCKS):
+            channels = block * ROTATION + columns
+            pointers = token_pointers(buffers.k, sizes.k, at.batch, at.kv_head, at.k_start + first, steps, channels, C)
+            inside = used[:, None] & (channels < C.head_size)[None, :]
+            k = subtract16(tl.load(pointers, inside, 0.0), means[block][None, :])
+            blocks += (dot16(k, turns[block]),)
+        largest = tl.abs(blocks[0])
+        for block in tl.static_range(1, BLOCKS):
+            largest = larger(largest, tl.abs(blocks[block]))
+        step = step_size(tl.where(used, largest_size(largest, 1), 0.0), 0, 127)
+        shrink = tl.where(used, 1 / step, 0.0)[:, None]
+        slot = (at.k_slot + tile).to(tl.int64)
+        tl.store(buffers.tile_scales + 2 * slot, step)
+        pointers = buffers.k_tiles + slot * (C.block_n * C.block_d) + (steps[:, None] * C.block_d + columns[None, :])
+        for block in tl.static_range(C.block_d // ROTATION):
+            if block < BLOCKS:
+                tl.store(pointers + block * ROTATION, narrow(blocks[block] * shrink, tl.int8))
+            else:
+                tl.store(pointers + block * ROTATION, 0)
+
+
+@triton.jit
+def quantise_values(buffers: Buffers, sizes: Sizes, at: Head, first_tile: tl.tensor, C: tl.constexpr) -> None:
+    channels = tl.arange(0, C.block_v)
+    if C.pv == "int8":
+        store_value_stats(buffers, sizes, at, C)
+        tl.debug_barrier()
+        mean = tl.load(stats_pointer(buffers, sizes, at, V_MEAN) + channels)
+        shrink = 1 / tl.load(stats_pointer(buffers, sizes, at, V_SIZE) + channels)
+    steps = tl.arange(0, C.block_n)
+    for tile in tl.range(first_tile, tl.cdiv(at.k_len, C.block_n), sizes.tile_stride, num_stages=C.stages):
+        used = key_is_used(buffers, sizes, at, tile * C.block_n + steps, C)
+        v = widen(load_values(buffers, sizes, at, tile * C.block_n, steps, used, C))
+        slot = (at.k_slot + tile).to(tl.int64)
+        if C.pv == "bf16":
+            tl.store(tile_pointers(buffers.v_tiles, slot, C.block_n, C.block_v), narrow(v, tl.bfloat16))
+        else:
+            if C.pv == "int8":
+                v = tl.where(used[:, None], (v - mean[None, :]) * shrink[None, :], 0.0)
+                # Alternate tiles are negated, so that the offset which their products carry does not pile up.
+                step = step_size(v, None, 127) * (1 - 2 * (tile & 1))
+            else:
+                step = step_size(v, None, 448)
+            codes = narrow(v * (1 / step), buffers.v_tiles.dtype.element_ty)
+            tl.store(tile_pointers(buffers.v_tiles, slot, C.block_v, C.block_n), in_operand_order(tl.trans(codes)))
+            tl.store(buffers.tile_scales + 2 * slot + 1, step)
+            if C.pv == "int8":
+                seeds = 128 * tl.sum(codes.to(tl.int32), 0) + ROUNDER_BITS
+                tl.store(buffers.v_sums + slot * C.block_v + channels, seeds)
 
 
 @triton.jit
 def prepare_tiles(buffers: Buffers, sizes: Sizes, layer: tl.int32, C: tl.constexpr) -> None:
-    """One chunk of one query head's keys. The heads of a group take turns to quantise the tiles they share."""
+    """Every `tile_stride`-th tile of one key head: of K in the first programs, and of V in the rest."""
     await_previous_kernel(C)
-    head = tl.program_id(0) % sizes.heads
-    chunk = tl.program_id(0) // sizes.heads % sizes.chunks
-    at = open_head(buffers, sizes, tl.program_id(0) // sizes.heads // sizes.chunks, head, C)
-    picks = tl.arange(0, PROBE_ROWS)
-    rows = probe_rows(at, picks)
-    q = load_queries(buffers, sizes, at, rows, C)
-    stats = sample_stats(buffers, sizes, at, C)
-    if (chunk == 0) & (head % sizes.group == 0):
-        store_stats(buffers, sizes, at, stats)
-
-    sums = empty_sums(PROBE_ROWS, C)
-    steps = tl.arange(0, C.block_n)
-    for tile in range(chunk, tl.cdiv(at.k_len, C.block_n), sizes.chunks):
-        first = tile * C.block_n
-        used = key_is_used(buffers, sizes, at, first + steps, C)
-        k = load_keys(buffers, sizes, at, first, steps, used, C)
-        v = load_values(buffers, sizes, at, first, steps, used, C)
-        if tile // sizes.chunks % sizes.group == head % sizes.group:
-            store_tile(buffers, at.k_slot + tile, k, v, used, stats, C)
-        sums = add_tile(buffers, sizes, at, rows, first + steps, q, k, v, sums, True, C)
-
-    slots = probe_slots(sizes, at, chunk, picks)
-    mean = tl.where((sums.total == 0)[:, None], 0.0, sums.weighted * (1 / sums.total)[:, None])
-    pointers = buffers.probe_out + slots[:, None] * C.block_v + tl.arange(0, C.block_v)[None, :]
-    tl.store(pointers, narrow(mean, tl.bfloat16))
-    tl.store(buffers.probe_lse + slots, sums.unit + tl.log2(sums.total))
+    admit_next_kernel(C)
+    kv_heads = sizes.heads // sizes.group
+    first_tile = tl.program_id(0) // kv_heads % sizes.tile_stride
+    batch = tl.program_id(0) // kv_heads // sizes.tile_stride
+    at = open_head(buffers, sizes, batch % sizes.batch, tl.program_id(0) % kv_heads * sizes.group, C)
+    if C.v_in_place or batch < sizes.batch:
+        quantise_keys(buffers, sizes, at, first_tile, C)
+    else:
+        quantise_values(buffers, sizes, at, first_tile, C)

@@ -1,6 +1,7 @@
 """Launch settings as pure functions of the problem and the GPU. Nothing here is timed at run time."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from .arguments import Config
 
@@ -112,21 +113,36 @@ def quantised_settings(base: Config, gpu: Gpu, pv: str, q_is_plain: bool, v_is_p
     return replace(base, block_m=block_m, block_n=block_n, plan_rows=block_m, warps=warps, stages=stages)
 
 
+def side_settings(main: Config, **changes: Any) -> Config:
+    """For a kernel beside the 8-bit one: without what only that one reads, so that it compiles for fewer cases."""
+    return replace(main, **{"hopper": False, "block_m": 64, "warps": 4, "registers": None, "knobs": 0, **changes})
+
+
 def prepare_settings(main: Config, gpu: Gpu) -> Config:
-    return replace(main, warps=8 if main.block_n * main.block_d > 64 * 128 else 4, stages=1, registers=None)
+    warps = 8 if main.block_n * max(main.block_d, main.block_v) > 64 * 128 else 4
+    return side_settings(main, warps=warps, stages=1 if gpu.is_amd else 2, registers=128, with_lse=False)
+
+
+def probe_settings(main: Config, gpu: Gpu) -> Config:
+    exact = rescue_settings(replace(main, block_n=min(main.block_n, 64)), gpu)
+    return replace(exact, with_lse=False, stages=3 if gpu.capability == 90 and main.block_d + main.block_v <= 256 else exact.stages)
+
+
+def evidence_settings(main: Config) -> Config:
+    return side_settings(main, pv="exact", v_in_place=False, warps=1, stages=1, with_lse=False)
 
 
 def rescue_settings(main: Config, gpu: Gpu) -> Config:
     """The 16-bit loop on the 8-bit kernel's tile lists."""
     tile_bytes = 2 * main.block_n * (main.block_d + main.block_v)
     stages = 2 if not gpu.is_amd and 3 * tile_bytes <= gpu.shared_memory else 1
-    return replace(main, block_m=64, warps=4, stages=stages, registers=None)
+    return side_settings(main, pv="exact", v_in_place=False, stages=stages)
 
 
-def count_chunks(gpu: Gpu, heads: int, key_tiles: int) -> int:
-    """Programs per head in the quantising pass: enough to fill the GPU once, as each has a fixed cost."""
+def count_shares(gpu: Gpu, heads: int, parts: int) -> int:
+    """Programs to share each head's `parts`: enough to fill the GPU once, as each has a fixed cost."""
     most = max(1, 2 * gpu.processors // heads)
-    return -(-key_tiles // -(-key_tiles // most))
+    return -(-parts // -(-parts // most))
 
 
 def count_narrow_heads(gpu: Gpu, heads: int, queries: int) -> int:

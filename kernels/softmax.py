@@ -86,8 +86,14 @@ def in_operand_order(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def weight_operand(weights: tl.tensor, PV: tl.constexpr) -> tl.tensor:
-    if PV == "int8":
+def weight_operand(weights: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    PV: tl.constexpr = C.pv
+    if PV == "int8" and C.knobs & 2:
+        pack: tl.constexpr = """{ .reg .s32 a, b, c, d;
+            cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; cvt.rni.s32.f32 c, $3; cvt.rni.s32.f32 d, $4;
+            cvt.pack.sat.u8.s32.b32 c, d, c, 0; cvt.pack.sat.u8.s32.b32 a, b, a, c; xor.b32 $0, a, 0x80808080; }"""
+        operand = tl.inline_asm_elementwise(pack, "=r,f,f,f,f", [in_operand_order(weights)], tl.int8, True, 4)
+    elif PV == "int8":
         # Products take signed bytes only. The missing 128 times V's column sums seeds the accumulator.
         operand = (in_operand_order(weights) + (ROUNDER - 128)).to(tl.int32, bitcast=True).to(tl.int8)
     elif PV == "fp8":

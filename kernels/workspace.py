@@ -35,7 +35,7 @@ def scratch_types(config: Config) -> dict[str, str]:
         "channel_stats": "fp32",
         "probe_out": "bf16",
         "probe_lse": "fp32",
-        "row_risk": "fp32",
+        "row_risk": "bf16",
         "evidence": "fp32",
     }
 

@@ -25,6 +25,8 @@ ARITHMETIC_NAMES = {
 }
 # The guard's estimate is itself uncertain, so it acts at this share of the bound.
 GUARD_MARGIN = 0.85
+# Each program of the guard's probe takes about this many keys or more, which keeps its results small beside Q.
+PROBED_KEYS = 1024
 
 
 class Route(NamedTuple):
@@ -111,7 +113,8 @@ def choose_route(problem: Problem, gpu: Gpu) -> Route:
         plan_batch=batch if mask_strides.batch or q_lens is not None or kv_lens is not None else 1,
         plan_heads=heads if mask_strides.head else 1,
         key_slots=key_slots,
-        chunks=settings.count_chunks(gpu, batch * heads, ceil_div(key_slots, batch)),
+        tile_stride=settings.count_shares(gpu, batch * k.shape[1] * (2 - config.v_in_place), ceil_div(key_slots, batch)),
+        chunks=settings.count_shares(gpu, batch * heads, ceil_div(key_slots * config.block_n, batch * PROBED_KEYS)),
         narrow_heads=settings.count_narrow_heads(gpu, batch * heads, queries) if can_narrow else 0,
     )
     return Route(config, sizes)

@@ -1,0 +1,28 @@
+"""ClearAttention: 8-bit attention that is right at every length and mask."""
+
+from .ops.attention import attention, attention_varlen
+from .ops.report import report
+from .patches.diffusers import AttnProcessor, apply, remove
+from .patches.sage import sageattn, sageattn_varlen
+from .patches.sdpa import patched
+
+__all__ = [
+    "AttnProcessor",
+    "apply",
+    "attention",
+    "attention_varlen",
+    "patched",
+    "remove",
+    "report",
+    "sageattn",
+    "sageattn_varlen",
+]
+
+WEB_DIRECTORY = "web"
+
+
+def comfy_entrypoint() -> object:
+    """Called by ComfyUI, the only place where the nodes' imports resolve."""
+    from .nodes.extension import ClearAttentionExtension
+
+    return ClearAttentionExtension()

@@ -1,0 +1,91 @@
+"""Per-channel statistics of a key head, from evenly spaced queries and used keys.
+
+Every program of the head takes the same sample, so all store the same numbers and none has to wait for another.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .arguments import Buffers, Sizes
+from .heads import Head, load_keys, load_values, within
+from .masks import key_is_used, tile_list
+from .numerics import dot16, narrow, widen
+from .quantise import BALANCE, K_MEAN, V_MEAN, V_SIZE, stats_pointer
+
+SAMPLES = tl.constexpr(64)
+
+
+class Sample(NamedTuple):
+    keys: tl.tensor
+    used: tl.tensor
+    count: tl.tensor
+    distinct: tl.tensor
+
+
+@triton.jit
+def pick_keys(buffers: Buffers, sizes: Sizes, at: Head, C: tl.constexpr) -> Sample:
+    """The first used key is among them, since that is where an attention sink usually sits."""
+    first = 0
+    span = at.k_len
+    if C.mask != "" and not C.plan_per_row and sizes.plan_heads == 1:
+        first = tl.load(tile_list(buffers, sizes, at, 0, C) + 2)
+        span = tl.load(tile_list(buffers, sizes, at, 0, C) + 3) + 1 - first
+    keys = first + spread_over(span)
+    used = key_is_used(buffers, sizes, at, keys, C)
+    count = tl.maximum(tl.sum(used.to(tl.float32), 0), 1.0) if C.mask != "" else SAMPLES * 1.0
+    return Sample(keys, used, count, tl.maximum(tl.minimum(count, span * 1.0), 1.0))
+
+
+@triton.jit
+def spread_over(span: tl.tensor) -> tl.tensor:
+    """Irregular places, so as not to fall on one column of an image."""
+    picks = tl.arange(0, SAMPLES)
+    return ((picks + (picks * picks * 5 & 15) / 16) * (span / SAMPLES)).to(tl.int32)
+
+
+@triton.jit
+def column_sums(x: tl.tensor) -> tl.tensor:
+    """Sums over the samples, on the tensor cores: a reduction across warps would take several times as long."""
+    return tl.max(dot16(narrow(tl.full([16, SAMPLES], 1.0, tl.float32), x.dtype), x), 0)
+
+
+@triton.jit
+def relative_energy(x: tl.tensor, distinct: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """Each channel's energy over the mean one's, kept off zero: the fewer the samples, the less they are trusted."""
+    energy = column_sums(narrow(x * x, tl.bfloat16))
+    return energy / (tl.sum(energy, 0) / SIZE + 1e-36) + (2.0**-10 + 2 / (distinct * distinct))
+
+
+@triton.jit
+def mean_and_energy(x: tl.tensor, sample: Sample, SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    mean = column_sums(x) / sample.count
+    return mean, relative_energy(tl.where(sample.used[:, None], widen(x) - mean[None, :], 0.0), sample.distinct, SIZE)
+
+
+@triton.jit
+def store_key_stats(buffers: Buffers, sizes: Sizes, at: Head, C: tl.constexpr) -> None:
+    rows = spread_over(at.q_len)
+    heads = at.kv_head * sizes.group + tl.arange(0, SAMPLES) % sizes.group
+    channels = tl.arange(0, C.block_d)
+    starts = buffers.q + at.batch * sizes.q.batch + heads * sizes.q.head + (at.q_start + rows) * sizes.q.token
+    pointers = starts[:, None] + (channels if C.aligned else channels * sizes.q.channel)[None, :]
+    q = tl.load(pointers, within(rows < at.q_len, channels, C.head_size), 0.0)
+    sample = pick_keys(buffers, sizes, at, C)
+    k = load_keys(buffers, sizes, at, 0, sample.keys, sample.used, C)
+    mean, energy = mean_and_energy(k, sample, C.head_size)
+    shrink = tl.sqrt(tl.sqrt(relative_energy(widen(q), SAMPLES * 1.0, C.head_size) / energy))
+    # K's factor goes into a 16-bit matrix, and Q's must undo exactly that.
+    tl.store(stats_pointer(buffers, sizes, at, BALANCE) + channels, 1 / widen(narrow(shrink, k.dtype)))
+    tl.store(stats_pointer(buffers, sizes, at, K_MEAN) + channels, widen(narrow(mean, k.dtype)))
+
+
+@triton.jit
+def store_value_stats(buffers: Buffers, sizes: Sizes, at: Head, C: tl.constexpr) -> None:
+    sample = pick_keys(buffers, sizes, at, C)
+    mean, energy = mean_and_energy(load_values(buffers, sizes, at, 0, sample.keys, sample.used, C), sample, C.value_size)
+    channels = tl.arange(0, C.block_v)
+    # Halfway to equal sizes, which minimises the error summed over channels.
+    tl.store(stats_pointer(buffers, sizes, at, V_SIZE) + channels, tl.sqrt(tl.sqrt(energy)))
+    tl.store(stats_pointer(buffers, sizes, at, V_MEAN) + channels, mean)
