@@ -31,6 +31,7 @@ class Measurement:
     samples_ms: Sequence[float] = ()
     route: str = ""
     guarded_heads: int = 0
+    fell_back: bool = False
     # Why there is no time, or why it does not count.
     problem: str = ""
 
@@ -92,7 +93,13 @@ def _first_call(contender: Contender, call: Capture, spot_check: SpotCheck) -> M
         return Measurement(problem=f"FAILED: {type(error).__name__}")
     measured, limit = spot_check.error(out), ERROR_BOUNDS.get(contender.name, PEER_ERROR_LIMIT)
     problem = "" if measured <= limit else f"{'FAILED' if contender.is_ours else 'wrong'}: error over {limit}"
-    return Measurement(error=measured, route=describe_route(ran), guarded_heads=ran.guarded_heads, problem=problem)
+    return Measurement(
+        error=measured,
+        route=describe_route(ran),
+        guarded_heads=ran.guarded_heads,
+        fell_back=bool(ran.fallbacks),
+        problem=problem,
+    )
 
 
 def _start_timer(contender: Contender, calls: Sequence[Capture], result: Measurement) -> Timer:

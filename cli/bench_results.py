@@ -113,8 +113,9 @@ class BenchResults:
             for name in self.precisions:
                 verdict, measurement = self.meets_target(result, name), result.measurements[name]
                 target = "" if verdict is None else f" ({result.case.targets[name]:g}{'' if verdict else ', MISSED'})"
+                ms = cell(measurement.ms, ".4g", " (stock)" if measurement.fell_back else "")
                 row += [
-                    measurement.problem.split(":")[0] or cell(measurement.ms, ".4g"),
+                    measurement.problem.split(":")[0] or ms,
                     cell(result.speed(name, rivals), ".2f", "x") + target,
                 ]
             rows.append(row)

@@ -15,7 +15,7 @@ from .precision import ERROR_BOUNDS
 from .timing import time_call
 from .trial import SpotCheck, describe_route, observe
 
-# No trial starts after this many seconds, which keeps the check under a minute where compiling is slow.
+# No optional trial starts after this many seconds, which keeps the check short where compiling is slow.
 DEADLINE_S = 40
 
 
@@ -25,20 +25,21 @@ class Trial(NamedTuple):
     shape: tuple[int, int, int, int]
     padding: int = 0
     logit_gain: float = 1.0
+    optional: bool = False  # it needs kernels that describing the device has not compiled already
 
 
 IMAGE = (1, 24, 4105, 128)
 GPU_TRIALS = (
     Trial("image model", "auto", IMAGE),
     Trial("logits too sharp for 8 bits", "auto", IMAGE, logit_gain=30),
-    Trial("12-token prompts", "auto", (512, 20, 12, 128)),
     Trial("image model", "fast", IMAGE),
-    Trial("masked padding", "auto", IMAGE, padding=435),
     Trial("image model", "exact", IMAGE),
+    Trial("12-token prompts", "auto", (512, 20, 12, 128), optional=True),
+    Trial("masked padding", "auto", IMAGE, padding=435, optional=True),
 )
 INTERPRETER_TRIALS = (
     Trial("ragged length", "exact", (1, 1, 137, 64)),
-    Trial("masked padding", "int8", (1, 1, 137, 64), padding=40),
+    Trial("masked padding", "int8", (1, 1, 137, 64), padding=40, optional=True),
 )
 
 
@@ -68,8 +69,8 @@ def run_check(device: torch.device | str | None = None) -> CheckResult:
         return CheckResult(False, (f"NOT READY: stock attention will be used on {device}, because {reason}", versions))
 
     lines, ok = [support.describe_device(sample.device), versions], True
-    for number, trial in enumerate(GPU_TRIALS if device.type == "cuda" else INTERPRETER_TRIALS):
-        if number and time.monotonic() - began > DEADLINE_S:
+    for trial in GPU_TRIALS if device.type == "cuda" else INTERPRETER_TRIALS:
+        if trial.optional and time.monotonic() - began > DEADLINE_S:
             verdict, details = "skipped", "out of time; run the check again, now that the others are compiled"
         else:
             try:

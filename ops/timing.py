@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 
 SAMPLE_MS = 15.0
+FIRST_HEAD_START_MS = 2.0
 # Few enough that a sample's launches fit in the driver's queue, which would otherwise make the host wait.
 MAX_CALLS_PER_SAMPLE = 40
 # No GPU's clock is faster, so a spin of this many cycles lasts at least a millisecond.
@@ -22,7 +23,10 @@ class Timer:
 
     def __init__(self, fn: Callable[[], object], device: torch.device) -> None:
         self._fn, self._device = fn, device
-        device_ms, host_ms = self._run(calls=1, head_start_ms=2.0)
+        device_ms, host_ms = self._run(1, FIRST_HEAD_START_MS)
+        if device.type == "cuda" and host_ms > FIRST_HEAD_START_MS:
+            # The GPU waited for the host, as when memory is first allocated, so a short call would pass for a long one.
+            device_ms, host_ms = self._run(1, min(2 * host_ms, SAMPLE_MS))
         self._calls = max(1, min(MAX_CALLS_PER_SAMPLE, int(SAMPLE_MS / max(device_ms, host_ms, 1e-3))))
         self._head_start_ms = 2 * host_ms + self._calls * max(0.0, 2 * host_ms - device_ms)
         # A long call's first timing is as good as any, and too dear to throw away.

@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+import clearattn
 import pytest
 import torch
 from clearattn.cli import bench, contenders
@@ -48,6 +49,15 @@ def test_a_wrong_answer_of_ours_fails_the_run(command, monkeypatch):
     assert (
         json.loads(Path("clearattn-results/bench.json").read_text())["cases"][0]["contenders"]["auto"]["error"] == "NaN"
     )
+
+
+def test_a_time_that_is_really_torchs_is_marked(command, monkeypatch):
+    def in_float32(q, k, v, *args, **kwargs):
+        return clearattn.attention(q.float(), k.float(), v.float(), *args, **kwargs)
+
+    monkeypatch.setattr(contenders, "attention", in_float32)
+    status, printed = command("bench", "--shape", "1,1,8,8,64", "--contenders", "auto", "torch", "--rounds", "1")
+    assert status == 0 and "(stock)" in printed and "because the inputs are float32" in printed
 
 
 def test_ratios_targets_and_means(tmp_path):

@@ -35,7 +35,7 @@ def test_a_bad_result_is_reported(monkeypatch, attention, message):
 def test_trials_past_the_deadline_are_named_as_skipped(monkeypatch):
     monkeypatch.setattr(check, "DEADLINE_S", 0)
     verdicts = [line.split()[0] for line in check.run_check().lines if line.startswith("  ")]
-    assert verdicts[0] == "ok" and set(verdicts[1:]) == {"skipped"}
+    assert verdicts[0] == "ok" and verdicts[-1] == "skipped" and "FAILED" not in verdicts
 
 
 def test_a_device_that_is_not_there(command):

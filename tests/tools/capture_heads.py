@@ -95,7 +95,7 @@ MODELS = {
     "google/vit-base-patch16-224": (vit_runs, 14),
     "openai-community/gpt2": (language_model_runs, 13),
     "HuggingFaceTB/SmolLM2-135M-Instruct": (language_model_runs, 13),
-    "openai/whisper-tiny": (whisper_runs, 8),
+    "openai/whisper-tiny": (whisper_runs, 5),
 }
 
 
