@@ -1,0 +1,51 @@
+"""Every launch setting compiles for every supported GPU, and fits in its shared memory. No GPU is needed.
+
+Features are spread over the targets, since their product would take hours; `tools/compile_targets.py` runs any pair.
+"""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+TOOL = Path(__file__).parent / "tools" / "compile_targets.py"
+PORTABLE = {"exact_attention", "prepare_tiles", "portable_attention"}
+
+
+@pytest.fixture
+def compile_for(monkeypatch):
+    """Gives the names of the kernels that were compiled, in a process of its own: the interpreter replaces them."""
+    for name in ("TRITON_INTERPRET", "DISABLE_MMA_V3"):
+        monkeypatch.delenv(name, raising=False)
+
+    def run(*arguments):
+        process = subprocess.run([sys.executable, TOOL, *arguments], capture_output=True, text=True)
+        print(process.stdout, process.stderr[-3000:])
+        passed = process.returncode == 0
+        assert passed, "\n".join(line for line in process.stdout.splitlines() if ": ok " not in line)
+        return {line.split()[0] for line in process.stdout.splitlines() if ": ok " in line}
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("arch", "features"),
+    [
+        ("sm80", "causal-bias"),
+        ("sm86", "window"),
+        ("sm89", "row-bias"),
+        ("sm90", "row-bias"),
+        ("sm100", "row-bias"),
+        ("sm120", "key-mask"),
+        ("gfx1100", "packed"),
+        ("gfx1201", "row-bias"),
+    ],
+)
+def test_every_setting_compiles_and_fits(compile_for, arch, features):
+    assert compile_for(arch, features) >= PORTABLE | ({"hopper_attention"} if arch == "sm90" else set())
+
+
+@pytest.mark.parametrize("features", ["key-mask", "packed"])
+def test_the_hopper_kernel_compiles_with_its_features(compile_for, features):
+    assert compile_for("sm90", features, "--only", "hopper") == {"hopper_attention"}

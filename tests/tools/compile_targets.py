@@ -1,0 +1,96 @@
+"""Compile the kernels for a GPU that need not be present: python tests/tools/compile_targets.py sm89 row-bias
+
+Problems of many sizes go through the real routing, and each distinct launch setting is compiled once, for the widest
+head that gets it. The exit status is 1 if one fails to compile or needs more shared memory than the GPU has.
+"""
+
+import argparse
+import sys
+from itertools import product
+
+import torch
+from clearattn.kernels.launch import compile_kernel
+from clearattn.kernels.pipeline import list_launches
+from clearattn.kernels.settings import Gpu
+from clearattn.ops.precision import PRECISIONS
+from clearattn.ops.routing import choose_route
+from clearattn.ops.validation import parse_batched, parse_packed
+from triton.backends.compiler import GPUTarget
+
+HEAD_SIZES = (256, 160, 128, 80, 64, 40, 32, 16)  # widest first
+LENGTHS = (32768, 4096, 1024, 512, 256, 128, 80, 64, 32, 16)
+HEADS = 24
+TENSOR_MEMORY_COLUMNS = 512
+FEATURES = {
+    "plain": {},
+    # Pipelined beside K and V, a wide mask needs the most shared memory.
+    "row-bias": {"mask": torch.float32, "mask_rows": True},
+    "key-mask": {"mask": torch.bool, "dtype": torch.float16, "return_lse": True},
+    "causal-bias": {"mask": torch.bfloat16, "is_causal": True},
+    "window": {"window": (9, 5), "lengths": True, "scale": -0.1, "strided": True},
+    "packed": {"packed": True, "is_causal": True, "dtype": torch.float16, "return_lse": True},
+}
+
+
+def make_problem(precision, queries, keys, head_size, features):
+    dtype, step = features.get("dtype", torch.bfloat16), 2 if features.get("strided") else 1
+    shapes = [(2, tokens, HEADS, head_size * step) for tokens in (queries, keys)]
+    q, k = (torch.empty(shape, dtype=dtype, device="meta")[..., ::step] for shape in shapes)
+    options = {name: features.get(name) for name in ("scale", "window", "return_lse")}
+    options |= {"precision": precision, "is_causal": features.get("is_causal", False)}
+    if features.get("packed"):
+        q, k = q.flatten(0, 1), k.flatten(0, 1)
+        return parse_packed(q, k, k, [0, queries, 2 * queries], [0, keys, 2 * keys], **options)
+    mask = None
+    if "mask" in features:
+        mask = q.new_empty(2, 1, queries if features.get("mask_rows") else 1, keys, dtype=features["mask"])
+    lengths = [1, 1] if features.get("lengths") else None
+    return parse_batched(q, k, k, mask, layout="NHD", kv_lens=lengths, q_lens=lengths, **options)
+
+
+def distinct_launches(gpu, feature_name):
+    """Each launch setting's description, with a kernel and configuration that have it."""
+    launches = {}
+    precisions = [name for name in PRECISIONS if name != "fp8" or gpu.has_fp8]
+    # Plain problems come last, for the settings that the chosen features never get.
+    for name, size, keys, precision in product((feature_name, "plain"), HEAD_SIZES, LENGTHS, precisions):
+        for queries in (keys, 4096):
+            route = choose_route(make_problem(precision, queries, keys, size, FEATURES[name]), gpu)
+            for kernel, c, _ in list_launches(*route, gpu):
+                setting = f"{kernel.__name__} {c.pv} {c.block_m}x{c.block_n}, {c.warps} warps, {c.stages} stages"
+                if setting not in launches or c.block_d > launches[setting][1].block_d:
+                    launches[setting] = kernel, c, name
+    return launches
+
+
+def verdict(kernel, config, gpu):
+    target = GPUTarget("hip", gpu.arch, 32) if gpu.is_amd else GPUTarget("cuda", gpu.capability, 32)
+    try:
+        needs = compile_kernel(kernel, config, target).metadata
+    except Exception as error:
+        return f"FAILED to compile: {type(error).__name__}: {str(error)[-600:]}"
+    if (getattr(needs, "tmem_size", 0) or 0) > TENSOR_MEMORY_COLUMNS:
+        return f"FAILED with {needs.tmem_size} of {TENSOR_MEMORY_COLUMNS} columns of tensor memory"
+    fits = needs.shared <= gpu.shared_memory
+    return f"{'ok' if fits else 'FAILED'} with {needs.shared} of {gpu.shared_memory} bytes of shared memory"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("arch", help="such as sm89, or gfx1100 for RDNA3")
+    parser.add_argument("features", choices=FEATURES)
+    parser.add_argument("--only", default="", help="compile only the settings whose description starts with this")
+    args = parser.parse_args()
+    gpu = Gpu(args.arch, processors=128, gluon=args.arch == "sm90")
+    failed = False
+    for setting, (kernel, config, features) in distinct_launches(gpu, args.features).items():
+        if setting.startswith(args.only):
+            # Printed first, as a compiler can abort the process.
+            print(f"{setting}, head size {config.head_size}, {features}: ", end="", flush=True)
+            print(text := verdict(kernel, config, gpu), flush=True)
+            failed |= text.startswith("FAILED")
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
