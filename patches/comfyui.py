@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from comfy.model_patcher import ModelPatcher
-from comfy.patcher_extension import CallbacksMP, WrappersMP
+from comfy.patcher_extension import WrappersMP
 
 from ..ops.precision import parse_precision
-from ..ops.support import unserved_reason
 from .comfyui_blocks import BlockNumbering, resolve_blocks
 from .comfyui_override import AttentionOverride, Plan, following
 from .comfyui_runs import recording
@@ -43,12 +42,10 @@ def patch_model(
         previous = previous.previous
     options[SLOT] = AttentionOverride(plan, blocks, previous)
 
-    sampling = _Sampling(options[SLOT], exact_first_share, exact_last_share, measure)
+    sampling = _Sampling(plan, exact_first_share, exact_last_share, measure)
     for kind, wrapper in ((WrappersMP.OUTER_SAMPLE, sampling.run), (WrappersMP.CALC_COND_BATCH, sampling.step)):
         patched.remove_wrappers_with_key(kind, KEY)
         patched.add_wrapper_with_key(kind, KEY, wrapper)
-    patched.remove_callbacks_with_key(CallbacksMP.ON_PRE_RUN, KEY)
-    patched.add_callback_with_key(CallbacksMP.ON_PRE_RUN, KEY, _prepare_device)
     return patched
 
 
@@ -60,26 +57,17 @@ def is_exact_step(sigma: float, schedule: list[float], first_share: float, last_
     return step < first or step >= steps - last
 
 
-def _prepare_device(model: ModelPatcher) -> None:
-    # A GPU's first use allocates tensors that last. That must not happen inside the model's forward pass,
-    # which may be traced by torch.compile or have its allocations recorded by the host.
-    probe = torch.empty(1, 1, 1, 64, dtype=torch.float16, device=model.load_device)
-    unserved_reason(probe, probe)
-
-
 class _Sampling:
     """The wrappers around a sampler's whole run and around each of its steps."""
 
-    def __init__(self, override: AttentionOverride, first_share: float, last_share: float, measure: bool) -> None:
-        self.override = override
+    def __init__(self, plan: Plan, first_share: float, last_share: float, measure: bool) -> None:
         self.shares = (first_share, last_share)
         self.measure = measure
-        self.plan = override.plan
+        self.plan = plan
 
     def run(self, executor: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.override.failures.clear()
         with recording(self.measure) as observer:
-            self.plan = self.override.plan._replace(observer=observer)
+            self.plan = self.plan._replace(observer=observer)
             return executor(*args, **kwargs)
 
     def step(

@@ -22,7 +22,7 @@ def parse_block_ranges(text: str) -> list[tuple[int, int]]:
         raise ValueError(f"exact_blocks is longer than {MAX_TEXT_LENGTH} characters")
     text = unicodedata.normalize("NFKC", text).translate(DASHES).strip().strip("[]()")
     ranges = []
-    for part in re.split(r"[,;\n\N{IDEOGRAPHIC COMMA}]", text):
+    for part in re.split(r"[,;\r\n\N{IDEOGRAPHIC COMMA}]", text):
         if unclear := re.search(r"(\d+)\s+-(\d+)", part):
             first, last = unclear.groups()
             raise ValueError(

@@ -1,10 +1,12 @@
 """Compares each attention call of a sampling run with stock attention, and keeps the worst."""
 
 import math
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import comfy.model_prefetch
@@ -91,9 +93,15 @@ class Measurement:
                 f"The largest errors against stock attention, of {len(self._layers)} layers:",
                 *(f"  {layer.error:.4f}  {layer.name}: {layer.shape}" for layer in worst),
                 "The worst call is saved. To examine it:",
-                f'  python -m clearattn accuracy "{self.saved_path}"',
+                *(f'  "{sys.executable}" -m {command}' for command in _commands_to_examine(self.saved_path)),
             ]
         )
+
+
+def _commands_to_examine(capture: Path | None) -> list[str]:
+    examine = f'clearattn accuracy "{capture}"'
+    # A clone in custom_nodes is not importable by name until it is installed.
+    return [examine] if find_spec("clearattn") else [f'pip install -e "{Path(__file__).parents[1]}"', examine]
 
 
 def _errors(out: torch.Tensor, stock: torch.Tensor) -> torch.Tensor:

@@ -9,6 +9,7 @@ from comfy.ldm.modules import attention as host
 
 from ..ops.attention import attention
 from ..ops.captures import Capture
+from ..ops.first_use import summarise
 from ..ops.report import record_fallback
 from ..ops.support import unserved_reason
 from .comfyui_blocks import BlockNumbering
@@ -50,8 +51,6 @@ class AttentionOverride:
         self.plan = plan
         self.blocks = blocks
         self.previous = previous
-        # A failed compilation takes seconds, so a kind of call that raised is not tried again in the same run.
-        self.failures: dict[tuple[object, ...], str] = {}
 
     def __call__(self, func: Backend, q: Any, k: Any, v: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         served = self._serve(q, k, v, *args, **kwargs)
@@ -122,10 +121,7 @@ class AttentionOverride:
             out = attention(q, k, v, mask, scale=scale, layout=layout, precision=precision)
             return out, skip_reshape, skip_output_reshape
 
-        reason = unserved_reason(q, v)
-        if reason is None and self.failures:
-            reason = self.failures.get(_kind(q, k, mask, precision))
-        if reason is not None:
+        if (reason := unserved_reason(q, v)) is not None:
             record_fallback(reason)
             return None
         layer = UNNUMBERED if block is None else f"block {block}"
@@ -134,18 +130,13 @@ class AttentionOverride:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            reason = f"{type(error).__name__}: {str(error).strip()[-300:]}"
-            self.failures[_kind(q, k, mask, precision)] = reason
-            record_fallback(reason)
+            # Whatever we refuse (fp8 on an older GPU, say) must not fail a workflow that the host can run.
+            record_fallback(summarise(error))
             return None
         if observer is not None:
             q, k, v, result = (x if skip_reshape else x.transpose(1, 2) for x in (q, k, v, out))
             observer(layer, precision, Capture(q, k, v, mask, scale), result)
         return out, skip_reshape, skip_output_reshape
-
-
-def _kind(q: torch.Tensor, k: torch.Tensor, mask: torch.Tensor | None, precision: str) -> tuple[object, ...]:
-    return q.shape, k.shape, q.dtype, q.device, None if mask is None else mask.shape, precision
 
 
 def _as_host_output(out: torch.Tensor, heads_first: bool, wants_heads_first: bool) -> torch.Tensor:

@@ -5,6 +5,9 @@ const WAITING = {
   ClearAttentionReport: "Run the workflow to see which kernels served it.",
   ClearAttentionCheck: "Run the workflow to test this GPU.",
 };
+const WIDTH = 780;
+const TEXT_HEIGHT = 200;
+const HEIGHT_WITH_CHART = 740;
 
 app.registerExtension({
   name: "clearattn.resultText",
@@ -18,15 +21,23 @@ app.registerExtension({
     // The text is a result: it belongs neither in the prompt nor in the saved workflow.
     const widget = node.addDOMWidget("result_text", "clearattn_result", box, {
       serialize: false,
-      getMinHeight: () => 200,
+      getMinHeight: () => TEXT_HEIGHT,
+      getMaxHeight: () => (node.imgs?.length ? TEXT_HEIGHT : undefined),
     });
     widget.serialize = false;
-    node.setSize([Math.max(node.size[0], 640), node.computeSize()[1]]);
+    node.setSize([Math.max(node.size[0], WIDTH), node.computeSize()[1]]);
 
     const onExecuted = node.onExecuted;
     node.onExecuted = function (output) {
       onExecuted?.call(this, output);
       box.value = output.text.join("\n\n");
+      if (output.images?.length) node.setSize([node.size[0], Math.max(node.size[1], HEIGHT_WITH_CHART)]);
     };
+  },
+  // Coming back to a workflow's tab makes its nodes anew, and restores their outputs.
+  onNodeOutputsUpdated(outputs) {
+    for (const node of app.graph?.nodes ?? []) {
+      if (Object.hasOwn(WAITING, node.comfyClass) && outputs[node.id]?.text) node.onExecuted(outputs[node.id]);
+    }
   },
 });
