@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed import _functional_collectives as collectives
 
 from ..ops.attention import attention
-from .sdpa import declined_reason, note_declined
+from .sdpa import declined_reason, left_to_host_reason, note_declined
 
 # diffusers merges ring steps by differences of log-sum-exps: -inf would give NaN, and a huge value would cancel the
 # digits of the other term.
@@ -41,6 +41,9 @@ def serve_dispatch(
         reason = "the query and key differ in batch size"
     elif parallel_config is not None and torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value)):
         reason = "the inputs need gradients under context parallelism"
+    elif reason is None and parallel_config is None:
+        # Not so for shards: the ring needs a log-sum-exp, which our own fallback gives and the default backend lacks.
+        reason = left_to_host_reason(query, value)
     if reason is not None:
         note_declined(reason)
         arguments = (attn_mask, dropout_p, is_causal, scale, enable_gqa, attention_kwargs)
@@ -48,10 +51,12 @@ def serve_dispatch(
             query, key, value, *arguments, backend=backend, parallel_config=parallel_config
         )
 
-    # diffusers reads such a mask as (batch, keys), where torch would read (queries, keys).
-    if attn_mask is not None and attn_mask.ndim == 2 and attn_mask.shape == (query.shape[0], key.shape[1]):
+    # diffusers reads such a mask as (batch, keys), where torch would read (queries, keys). It may span every rank.
+    config = None if parallel_config is None else parallel_config.context_parallel_config
+    ranks = 1 if config is None else config.ring_degree * config.ulysses_degree
+    if attn_mask is not None and attn_mask.shape in ((len(query), key.shape[1]), (len(query), key.shape[1] * ranks)):
         attn_mask = attn_mask[:, None, None]
-    if parallel_config is None:
+    if config is None:
         return attention(
             query,
             key,
@@ -64,7 +69,6 @@ def serve_dispatch(
             label=label,
         )
 
-    config = parallel_config.context_parallel_config
     if attn_mask is not None and config.ring_degree > 1 and not config.ring_anything:
         attn_mask = _mask_over_all_keys(attn_mask, key.shape[1], config)
     return attention_dispatch._templated_context_parallel_attention(
@@ -81,7 +85,7 @@ def _mask_over_all_keys(mask: Tensor, local_keys: int, config: Any) -> Tensor:
         return mask
     for mesh in (config._ulysses_mesh, config._ring_mesh):
         mask = collectives.all_gather_tensor(mask.movedim(-1, 0).contiguous(), 0, mesh.get_group()).movedim(0, -1)
-    return collectives.wait_tensor(mask)
+    return attention_dispatch._wait_tensor(mask)
 
 
 def _ring_step_mask(mask: Tensor, step: int, config: Any) -> Tensor:
@@ -110,6 +114,8 @@ def _attend_to_shard(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """The `forward_op` of diffusers' Ulysses and ring templates."""
     config = _parallel_config.context_parallel_config
+    # The ring hands over keys and values that may still be in flight. Kernels read raw memory, so wait here.
+    key, value = attention_dispatch._wait_tensor(key), attention_dispatch._wait_tensor(value)
     if attn_mask is not None and config.ring_degree > 1:
         # The template hands every step the same mask, and marks only its first step.
         ctx.ring_step = 0 if _save_ctx else ctx.ring_step + 1

@@ -95,7 +95,8 @@ def sageattn_varlen(
     out = q.new_zeros(*q.shape[:2], v.shape[-1])
     for rows, keys in zip(query_spans, key_spans, strict=True):
         mask = attn_mask[None, :, rows, keys]
-        out[None, rows] = attention(q[None, rows], k[None, keys], v[None, keys], mask, layout="NHD", **settings)
+        if mask.numel():
+            out[None, rows] = attention(q[None, rows], k[None, keys], v[None, keys], mask, layout="NHD", **settings)
     return out
 
 

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..ops.attention import attention
+from ..ops.attention import attention, autocast
 from ..ops.precision import parse_precision
 from ..ops.report import record_fallback
+from ..ops.support import unserved_reason
 from .rebind import rebind
 
 # The built-in itself: `torch.nn.functional`'s name for it is a favourite target of other patches.
@@ -20,7 +21,7 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def note_fallback(reason: str) -> None:
-    """`record_fallback` for code that torch.compile may trace, where it counts once, while tracing."""
+    """`record_fallback` for code that torch.compile may trace, where it counts while tracing, not per call."""
     record_fallback(reason)
 
 
@@ -55,6 +56,15 @@ def declined_reason(query: Tensor, key: Tensor, value: Tensor, attn_mask: object
     return None
 
 
+def left_to_host_reason(query: Tensor, value: Tensor) -> str | None:
+    """Why our kernels cannot run these tensors, or None. Asked early, so that the host's own attention serves them."""
+    if torch.compiler.is_compiling():
+        return None  # Our custom op finds out when it runs.
+    if torch._C._is_any_autocast_enabled():
+        query = autocast(query[:0])
+    return unserved_reason(query, value)
+
+
 def _shapes_agree(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
     """Whether the inputs have one batch shape, and heads that the keys match or may share."""
     q, k, v = query.shape, key.shape, value.shape
@@ -86,7 +96,7 @@ def serve_sdpa(
     reason = declined_reason(query, key, value, attn_mask, dropout_p)
     if reason is None and not _shapes_agree(query, key, value, enable_gqa):
         reason = "the query, key and value differ in batch or head shape"
-    if reason is not None:
+    if reason := reason or left_to_host_reason(query, value):
         note_declined(reason)
         return TORCH_SDPA(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
