@@ -84,7 +84,8 @@ def _watched_call(stock_class: type, precision: str) -> Callable[..., Any]:
 @functools.cache
 def _redirected_class(stock_class: type, precision: str) -> type:
     call: Any = (_rebound_call if _can_rebind(stock_class) else _watched_call)(stock_class, precision)
-    call.__signature__ = inspect.signature(stock_class.__call__)
+    # For `inspect.signature`. A stored `__signature__` would do too, but torch.compile cannot always read one.
+    call.__wrapped__ = stock_class.__call__
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return redirected, (stock(self), precision, getattr(self, "_clearattn_label", ""))

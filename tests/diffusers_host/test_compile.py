@@ -24,6 +24,9 @@ def assert_near_eager(title, out, eager, bound):
 )
 def test_fullgraph_compile_matches_eager(family, precision, device):
     case = build(family, device)
+    # Pipelines pass such options, which has the model edit a dict before it reads the processor's signature.
+    options = {"sd15": "cross_attention_kwargs", "flux": "joint_attention_kwargs"}.get(family, "attention_kwargs")
+    case.inputs[options] = {"scale": 1.0}
     _, calls = run_stock(case.run)
     clearattn.apply(case.model, precision=precision)
     compiled = case.run(torch.compile(case.model, fullgraph=True, backend="aot_eager"))
