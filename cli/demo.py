@@ -14,8 +14,8 @@ from ..patches.diffusers import apply
 from .options import whole_number
 
 MODEL = "google/ddpm-cifar10-32"
-# (pictures, steps). The interpreter takes about a second for each picture and step.
-GPU_WORK, INTERPRETER_WORK = (8, 30), (4, 10)
+# (pictures, steps). The interpreter takes about five seconds for each picture and step.
+GPU_WORK, INTERPRETER_WORK = (8, 30), (2, 8)
 ZOOM, MARGIN, CAPTION_HEIGHT, COLUMNS = 5, 8, 26, 8
 
 
@@ -37,13 +37,18 @@ def _load(model: str, device: torch.device) -> tuple[Any, Any]:
     from diffusers import DPMSolverMultistepScheduler, UNet2DModel
     from diffusers.models.attention_processor import Attention
 
-    unet = UNet2DModel.from_pretrained(model).to(device)
+    try:
+        unet = UNet2DModel.from_pretrained(model).to(device)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"--model {model!r} is not a DDPM UNet: {error}") from error
+    layers = [layer for layer in unet.modules() if isinstance(layer, Attention)]
+    if not layers:
+        raise argparse.ArgumentTypeError(f"--model {model!r} has no attention layer")
     # The rest stays float32, since most CPUs take forty times as long over 16-bit convolutions.
-    for layer in unet.modules():
-        if isinstance(layer, Attention):
-            layer.half()
-            layer.register_forward_pre_hook(lambda _, inputs: (inputs[0].half(), *inputs[1:]))
-            layer.register_forward_hook(lambda _, __, output: output.float())
+    for layer in layers:
+        layer.half()
+        layer.register_forward_pre_hook(lambda _, inputs: (inputs[0].half(), *inputs[1:]))
+        layer.register_forward_hook(lambda _, __, output: output.float())
     # Thresholding keeps the predicted pixels in range, as the clipping that these models were sampled with does.
     solver = DPMSolverMultistepScheduler.from_pretrained(model, thresholding=True, variance_type=None)
     return unet, solver
