@@ -119,6 +119,7 @@ def redirected(processor: Any, precision: str, label: str) -> Any:
     processor = stock(processor)
     if inspect.isroutine(processor) or not hasattr(processor, "__dict__"):
         raise TypeError(f"the processor of {label} must be an instance of an ordinary class; got {processor!r}")
-    twin = _recast(processor, _redirected_class(type(processor), precision))
+    stock_class: type = type(processor)
+    twin = _recast(processor, _redirected_class(stock_class, precision))
     twin._clearattn_label = label
     return twin
