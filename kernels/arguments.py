@@ -63,7 +63,7 @@ class Sizes(NamedTuple):
     plan_heads: Any
     key_slots: Any  # quantised tiles per key head, over the whole batch
     tile_stride: Any  # programs that share one head's tiles in the quantising pass
-    chunks: Any  # programs that share one head's keys in the guard's probe
+    shares: Any  # programs that share one head in the guard's probe, the repair, or the kernel for few keys
     narrow_heads: Any  # trailing heads that the Hopper kernel cuts into shorter row blocks
 
 
@@ -80,11 +80,13 @@ class Config:
     hopper: bool = False
     block_m: int = 64
     block_n: int = 64
+    tile_parts: int = 1  # the 16-bit loop takes each tile of keys in this many steps
     plan_rows: int = 64  # query rows that share a tile list
     warps: int = 4
     stages: int = 2
     registers: int | None = None
     single_tile: bool = False  # all keys fit one tile, so there is no loop
+    held_keys: int = 0  # up to this many keys stay loaded while the queries stream past
     overlap_launches: bool = False
     v_in_place: bool = False
     mask: str = ""  # its element type, if there is one; "u8" is boolean
@@ -98,8 +100,21 @@ class Config:
     with_lse: bool = False
     aligned: bool = True  # rows of q, k and v are contiguous and start on 16 bytes
     negative_scale: bool = False
-    knobs: int = 0
+    after_torch: bool = False  # torch computes the output, and the kernel redoes only rows that overflowed
 
+    # What the kernels that read only a few of these depend on.
+    EVIDENCE_FIELDS: ClassVar = (
+        "dtype",
+        "value_size",
+        "block_v",
+        "overlap_launches",
+        "mask",
+        "mask_has_rows",
+        "banded",
+        "has_q_lens",
+        "has_kv_lens",
+        "packed",
+    )
     MASK_FIELDS: ClassVar = (
         "block_n",
         "plan_rows",
@@ -115,11 +130,15 @@ class Config:
     @property
     def plan_per_row(self) -> bool:
         """Whether the mask, with the band, shows different keys to different queries."""
-        return self.mask != "" and (self.mask_has_rows or self.banded)
+        return self.mask != "" and self.keys_vary_by_row
 
     @property
     def can_have_empty_rows(self) -> bool:
         return self.mask != "" or self.banded or self.has_q_lens or self.has_kv_lens
+
+    @property
+    def keys_vary_by_row(self) -> bool:
+        return self.mask_has_rows or self.banded
 
     @property
     def additive(self) -> bool:

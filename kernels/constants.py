@@ -16,5 +16,6 @@ STRIP_ROWS = 16
 # A tile list begins with its counts of full and partial tiles, then the first and last key in use.
 LIST_HEADER = 4
 
-# Room for one per-channel statistic of the largest head.
+# A key head has this many statistics, each with room for the largest head's channels.
+STATS_FIELDS = 5
 STATS_WIDTH = 256

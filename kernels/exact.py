@@ -7,8 +7,8 @@ import triton.language as tl
 
 from .arguments import Buffers, Sizes
 from .careful import attend_carefully
-from .heads import Head, load_keys, load_queries, load_values, locate_rows, store_lse, store_output
-from .masks import best_bias, key_is_used, masked_logits, row_has_keys, schedule_tiles, scheduled_tile
+from .heads import Head, clamp, load_keys, load_queries, load_values, locate_rows, store_lse, store_output
+from .masks import Schedule, best_bias, key_is_used, masked_logits, row_has_keys, schedule_tiles, scheduled_tile
 from .numerics import INF, LN_2, LOG2_E, dot16, narrow, widen
 from .softmax import FP16_CEILING, LOWEST, weigh_scores
 
@@ -64,26 +64,57 @@ def visit_tile(
     sizes: Sizes,
     at: Head,
     rows: tl.tensor,
-    tile: tl.tensor,
+    first: tl.tensor,
     q: tl.tensor,
     sums: Sums,
     PARTIAL: tl.constexpr,
     C: tl.constexpr,
 ) -> Sums:
-    first = tile * C.block_n
-    steps = tl.arange(0, C.block_n)
-    used = key_is_used(buffers, sizes, at, first + steps, C) if PARTIAL else tl.full([C.block_n], True, tl.int1)
+    steps = tl.arange(0, C.block_n // C.tile_parts)
+    used = key_is_used(buffers, sizes, at, first + steps, C) if PARTIAL else tl.full(steps.shape, True, tl.int1)
     k = load_keys(buffers, sizes, at, first, steps, used, C)
     v = load_values(buffers, sizes, at, first, steps, used, C)
     return add_tile(buffers, sizes, at, rows, first + steps, q, k, v, sums, PARTIAL, C)
 
 
 @triton.jit
-def mean_value_energy(buffers: Buffers, sizes: Sizes, at: Head, first: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def scheduled_key(schedule: Schedule, step: tl.tensor, PARTIAL: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    """The first key of the `step`-th part of the full or partial tiles."""
+    tile = scheduled_tile(schedule, step // C.tile_parts, PARTIAL, C)
+    return tile * C.block_n + step % C.tile_parts * (C.block_n // C.tile_parts)
+
+
+@triton.jit
+def value_level(
+    buffers: Buffers, sizes: Sizes, at: Head, first: tl.tensor, key_count: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    """The energy left by averaging `key_count` random values of the size of those from key `first` on."""
     steps = tl.arange(0, SAMPLED_VALUES)
     used = key_is_used(buffers, sizes, at, first + steps, C)
     v = widen(load_values(buffers, sizes, at, first, steps, used, C))
-    return tl.sum(v * v) / tl.minimum(tl.maximum(at.k_len - first, 1), SAMPLED_VALUES)
+    return tl.sum(v * v) / clamp(at.k_len - first, 1, SAMPLED_VALUES) / tl.maximum(key_count, 1)
+
+
+@triton.jit
+def store_rows(
+    buffers: Buffers, sizes: Sizes, at: Head, rows: tl.tensor, sums: Sums, level: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    """Store finished rows. They can be trusted if the returned margins sum to 0 or more."""
+    has_keys = row_has_keys(buffers, sizes, at, rows, C)
+    out = sums.weighted * tl.where(has_keys, 1 / sums.total, 0.0)[:, None]
+    store_output(buffers, sizes, at, rows, tl.arange(0, C.block_v), narrow(out, buffers.out.dtype.element_ty), C)
+    if C.with_lse:
+        lse = (sums.unit + tl.log2(sums.total)) * LN_2
+        if C.additive:
+            lse += best_bias(buffers, sizes, at, rows, C)
+        store_lse(buffers, sizes, at, rows, tl.where(has_keys, lse, -INF), C)
+
+    # Overflow, NaN and cancellation all show here, and are rare, so the loops never have to look for them.
+    energy = tl.sum(out * out, 1)
+    ceiling: tl.constexpr = 65504.0**2 if C.dtype == "fp16" else 1e38
+    sound = (energy <= ceiling) & (sums.total >= 2.0**FP16_CEILING / 2) & (tl.abs(sums.peak) < 2.0**16)
+    spread = 1 - 2.0**FP16_CEILING / sums.total
+    return tl.where(has_keys, tl.where(sound, energy - spread * spread * level * CANCELLED_ENERGY, -INF), -energy)
 
 
 @triton.jit
@@ -95,39 +126,23 @@ def attend_exactly(
     q = load_queries(buffers, sizes, at, rows, C)
     sums = empty_sums(C.block_m, C)
     schedule = schedule_tiles(buffers, sizes, at, first_row, C.block_m, C)
-    some_tile = 0
+    some_key = 0
     if C.single_tile:
         sums = visit_tile(buffers, sizes, at, rows, 0, q, sums, True, C)
     else:
-        for index in range(schedule.full):
-            sums = visit_tile(buffers, sizes, at, rows, scheduled_tile(schedule, index, False, C), q, sums, False, C)
-        for index in tl.range(schedule.partial, num_stages=C.stages if C.mask_has_rows or C.additive else 1):
-            some_tile = scheduled_tile(schedule, index, True, C)
-            sums = visit_tile(buffers, sizes, at, rows, some_tile, q, sums, True, C)
-    if not C.single_tile and schedule.full > 0:
-        some_tile = scheduled_tile(schedule, 0, False, C)
+        for step in range(schedule.full * C.tile_parts):
+            sums = visit_tile(buffers, sizes, at, rows, scheduled_key(schedule, step, False, C), q, sums, False, C)
+        STAGES: tl.constexpr = C.stages if C.mask_has_rows or C.additive else 1
+        for step in tl.range(schedule.partial * C.tile_parts, num_stages=STAGES):
+            sums = visit_tile(buffers, sizes, at, rows, scheduled_key(schedule, step, True, C), q, sums, True, C)
+        if schedule.full > 0:
+            some_key = scheduled_key(schedule, 0, False, C)
+        elif schedule.partial > 0:
+            some_key = scheduled_key(schedule, 0, True, C)
 
-    has_keys = row_has_keys(buffers, sizes, at, rows, C)
-    out = sums.weighted * (1 / sums.total)[:, None]
-    if C.can_have_empty_rows:
-        out = tl.where(has_keys[:, None], out, 0.0)
-
-    # Overflow, NaN and cancellation all show here, and are rare, so the loop above never has to look for them.
-    energy = tl.sum(out * out, 1)
-    ceiling: tl.constexpr = 65504.0**2 if C.dtype == "fp16" else 1e38
-    sound = (energy <= ceiling) & (sums.total >= 2.0**FP16_CEILING / 2) & (tl.abs(sums.peak) < 2.0**16)
-    spread = 1 - 2.0**FP16_CEILING / sums.total
     key_count = tl.minimum((schedule.full + schedule.partial) * C.block_n, at.k_len)
-    floor = spread * spread * (mean_value_energy(buffers, sizes, at, some_tile * C.block_n, C) / key_count)
-    margin = tl.sum(tl.where(has_keys, tl.where(sound, energy - CANCELLED_ENERGY * floor, -INF), 0.0), 0)
-
-    store_output(buffers, sizes, at, rows, tl.arange(0, C.block_v), narrow(out, q.dtype), C)
-    if C.with_lse:
-        lse = (sums.unit + tl.log2(sums.total)) * LN_2
-        if C.additive:
-            lse += best_bias(buffers, sizes, at, rows, C)
-        store_lse(buffers, sizes, at, rows, tl.where(has_keys, lse, -INF), C)
-    if not margin >= 0:
+    level = value_level(buffers, sizes, at, some_key, key_count, C)
+    if not tl.sum(store_rows(buffers, sizes, at, rows, sums, level, C), 0) >= 0:
         tl.debug_barrier()  # other threads are about to store to the same rows
         attend_carefully(buffers, sizes, at, first_row, schedule, layer, C)
 

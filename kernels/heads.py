@@ -84,6 +84,20 @@ def locate_rows(
 
 
 @triton.jit
+def open_share(buffers: Buffers, sizes: Sizes, C: tl.constexpr) -> tuple[Head, tl.tensor]:
+    """This program's head, and which it is of the `sizes.shares` programs that work on that head."""
+    rest = tl.program_id(0) // sizes.heads
+    return open_head(buffers, sizes, rest // sizes.shares, tl.program_id(0) % sizes.heads, C), rest % sizes.shares
+
+
+@triton.jit
+def share_of(sizes: Sizes, share: tl.tensor, tokens: tl.tensor, UNIT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The start and end of one share of `tokens`, in whole `UNIT`s."""
+    length = tl.cdiv(tl.cdiv(tokens, UNIT), sizes.shares) * UNIT
+    return share * length, tl.minimum(share * length + length, tokens)
+
+
+@triton.jit
 def head_number(sizes: Sizes, at: Head) -> tl.tensor:
     return (at.batch * sizes.heads + at.head).to(tl.int64)
 
@@ -144,6 +158,14 @@ def load_values(
 ) -> tl.tensor:
     channels = tl.arange(0, C.block_v)
     pointers = token_pointers(buffers.v, sizes.v, at.batch, at.kv_head, at.k_start + first, steps, channels, C)
+    return tl.load(pointers, within(wanted, channels, C.value_size), 0.0)
+
+
+@triton.jit
+def load_output(
+    buffers: Buffers, sizes: Sizes, at: Head, rows: tl.tensor, channels: tl.tensor, wanted: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    pointers = token_pointers(buffers.out, sizes.out, at.batch, at.head, at.q_start, rows, channels, C)
     return tl.load(pointers, within(wanted, channels, C.value_size), 0.0)
 
 

@@ -1,6 +1,7 @@
 """The 8-bit forward loop for Hopper, in Gluon: persistent, with one loading warp and three groups of 64 rows.
 
-The groups share each K/V tile and drift apart, so that one's softmax runs under the others' products.
+The groups share each K/V tile and take turns at P.V. Left to share the tensor cores they fall into step; in turns,
+one's softmax runs under the others' products.
 """
 
 from typing import NamedTuple
@@ -21,7 +22,7 @@ from .masks import Schedule, masked_logits, schedule_tiles, scheduled_tile
 from .numerics import LN_2, admit_next_kernel, await_previous_kernel, instruct
 from .portable import Sums8, balance_queries, close_rows
 from .quantise import ROTATION, hadamard, quantise_queries
-from .softmax import LINEAR_EXP2_EXCESS, LOWEST, in_operand_order, weigh_linearly, weigh_scores
+from .softmax import LINEAR_EXP2_EXCESS, LOWEST, first_unit, in_operand_order, weigh_linearly, weigh_scores
 
 GROUPS = gl.constexpr(3)
 ROWS = gl.constexpr(64)
@@ -126,16 +127,19 @@ def load(
 
 
 @gluon.constexpr_function
-def barrier_instruction(action: str, group: int) -> str:
+def turn_barrier(action: str, group: int) -> str:
+    """Triton itself uses the low barrier numbers. Two groups, of 128 threads each, meet at each of these."""
     return f"bar.{action} {8 + group % 3}, 256;"
 
 
 @gluon.jit
-def turn(POINT: gl.constexpr, GROUP: gl.constexpr, C: gl.constexpr) -> None:
-    if (C.knobs >> 4) & 7 == POINT:
-        instruct(barrier_instruction("sync", GROUP))
-    if (C.knobs >> 7) & 7 == POINT:
-        instruct(barrier_instruction("arrive", GROUP + 1))
+def await_turn(GROUP: gl.constexpr) -> None:
+    instruct(turn_barrier("sync", GROUP))
+
+
+@gluon.jit
+def pass_turn(GROUP: gl.constexpr) -> None:
+    instruct(turn_barrier("arrive", GROUP + 1))
 
 
 @gluon.jit
@@ -192,12 +196,9 @@ def add_tile(
     mbarrier.wait(shared.kv_ready.index(stage), step // C.stages & 1)
     k = as_matrix(shared.k.index(stage)).permute((1, 0))
     scores = gl.zeros([ROWS, C.block_n], gl.int32, score_layout)
-    turn(1, GROUP, C)
     scores = warpgroup_mma(shared.q_codes.index(GROUP), k, scores, use_acc=False, is_async=True)
-    turn(2, GROUP, C)
     gain = q_gain * k_step
     scores = warpgroup_mma_wait(0, deps=[scores])
-    turn(3, GROUP, C)
     if PARTIAL:
         keys = tile * C.block_n + gl.arange(0, C.block_n, gl.SliceLayout(0, score_layout))
         scores, _ = masked_logits(
@@ -209,11 +210,10 @@ def add_tile(
         weights, peak, unit, carry = weigh_scores(scores, 0, gain, sums.peak, sums.unit, C.pv)
         operand = gl.convert_layout(weights.to(gl.bfloat16), gl.DotOperandLayout(0, value_layout, 2), True)
         weight = gl.sum(weights, 1)
-        turn(4, GROUP, C)
+        await_turn(GROUP)
         values = warpgroup_mma(operand, v, sums.weighted, is_async=True)
-        turn(5, GROUP, C)
         values = warpgroup_mma_wait(0, deps=[values])
-        turn(6, GROUP, C)
+        pass_turn(GROUP)
         mbarrier.arrive(shared.kv_free.index(stage))
         total = sums.total + weight
         noise = sums.noise + weight * (k_step * k_step)
@@ -223,23 +223,16 @@ def add_tile(
         operand = operand.to(gl.float8e4nv)
         # Each tile starts from zero: the FP8 accumulator is too narrow to carry a long sum.
         zeros = gl.zeros_like(sums.weighted)
-        turn(4, GROUP, C)
-        if C.knobs & 1:
-            sum_layout: gl.constexpr = accumulator_layout(8, 8)
-            product = warpgroup_mma(operand, v.permute((1, 0)), zeros, use_acc=False, is_async=True)
-            operand = gl.convert_layout(operand, gl.DotOperandLayout(0, sum_layout, 4), True)
-            zeros = gl.zeros([ROWS, 8], gl.float32, sum_layout)
-            weight = warpgroup_mma(operand, shared.ones.permute((1, 0)), zeros, use_acc=False, is_async=True)
-            turn(5, GROUP, C)
-            product, weight = warpgroup_mma_wait(0, deps=[product, weight])
-            turn(6, GROUP, C)
-            weight = gl.convert_layout(gl.max(weight, 1), carry.type.layout)
-        else:
-            weight = gl.sum(weights, 1)
-            product = warpgroup_mma(operand, v.permute((1, 0)), zeros, use_acc=False, is_async=True)
-            turn(5, GROUP, C)
-            product = warpgroup_mma_wait(0, deps=[product])
-            turn(6, GROUP, C)
+        await_turn(GROUP)
+        product = warpgroup_mma(operand, v.permute((1, 0)), zeros, use_acc=False, is_async=True)
+        # The tensor cores sum each row's weights too.
+        sum_layout: gl.constexpr = accumulator_layout(8, 8)
+        operand = gl.convert_layout(operand, gl.DotOperandLayout(0, sum_layout, 4), True)
+        zeros = gl.zeros([ROWS, 8], gl.float32, sum_layout)
+        weight = warpgroup_mma(operand, shared.ones.permute((1, 0)), zeros, use_acc=False, is_async=True)
+        pass_turn(GROUP)
+        product, weight = warpgroup_mma_wait(0, deps=[product, weight])
+        weight = gl.convert_layout(gl.max(weight, 1), carry.type.layout)
         mbarrier.arrive(shared.kv_free.index(stage))
         v_carry = gl.convert_layout(carry * (sums.v_step / v_step), gl.SliceLayout(1, value_layout), True)
         values = sums.weighted * v_carry[:, None] + product
@@ -266,7 +259,7 @@ def attend_rows(
     gain, removed = quantise_rows(buffers, sizes, shared, at, GROUP, C)
     zeros = gl.zeros_like(gain)
     values = gl.zeros([ROWS, C.block_v], gl.float32, value_layout)
-    sums = Sums8(values, zeros, zeros, zeros + LOWEST, zeros + LOWEST, gl.to_tensor(0.0), zeros, zeros)
+    sums = Sums8(values, zeros, zeros, zeros + LOWEST, first_unit(zeros, C), gl.to_tensor(0.0), zeros, zeros)
     for index in range(schedule.full):
         tile = scheduled_tile(schedule, index, False, C)
         sums = add_tile(buffers, sizes, shared, at, rows, tile, step + index, gain, sums, GROUP, False, C)
@@ -285,7 +278,9 @@ def attend_rows(
     # Eight neighbouring channels to a thread make 16-byte stores.
     wide: gl.constexpr = gl.DotOperandLayout(0, accumulator_layout(C.block_v, 16), 8)
     rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, wide))
-    store_output(buffers, sizes, at, rows, gl.arange(0, C.block_v, gl.SliceLayout(0, wide)), gl.convert_layout(out, wide), C)
+    store_output(
+        buffers, sizes, at, rows, gl.arange(0, C.block_v, gl.SliceLayout(0, wide)), gl.convert_layout(out, wide), C
+    )
 
 
 @gluon.jit
@@ -293,8 +288,8 @@ def attend(buffers: Buffers, sizes: Sizes, shared: Shared, GROUP: gl.constexpr, 
     _, blocks = count_blocks(sizes, C)
     step = 0
     round = 0
-    if C.knobs >> 4 != 0 and GROUP == 2:
-        instruct(barrier_instruction("arrive", 0))
+    if GROUP == GROUPS - 1:
+        pass_turn(GROUP)
     for block in range(gl.program_id(0), blocks, gl.num_programs(0)):
         at, first_row, end_row, schedule = open_block(buffers, sizes, block, C)
         first_row += GROUP * ROWS
@@ -303,19 +298,19 @@ def attend(buffers: Buffers, sizes: Sizes, shared: Shared, GROUP: gl.constexpr, 
         if first_row < end_row:
             attend_rows(buffers, sizes, shared, at, first_row, schedule, step, GROUP, C)
         else:
-            # A group with no rows still has to hand every buffer back.
+            # A group with no rows still has to take its turns and hand every buffer back.
             sync_group()
             mbarrier.arrive(shared.q_free.index(GROUP))
             for idle in range(step, end_step):
                 mbarrier.wait(shared.kv_ready.index(idle % C.stages), idle // C.stages & 1)
-                for point in gl.static_range(1, 7):
-                    turn(point, GROUP, C)
+                await_turn(GROUP)
+                pass_turn(GROUP)
                 sync_group()
                 mbarrier.arrive(shared.kv_free.index(idle % C.stages))
         step = end_step
         round += 1
-    if C.knobs >> 4 != 0 and GROUP == 0:
-        instruct(barrier_instruction("sync", 0))
+    if GROUP == 0:
+        await_turn(GROUP)  # leaves no barrier half arrived at
 
 
 @gluon.jit
@@ -346,6 +341,7 @@ def hopper_attention(
     columns = (columns & 17) + (columns & 6) * 2 + (columns & 8) // 4
     rotation = hadamard(gl.arange(0, ROTATION, gl.SliceLayout(1, plain)), columns).to(q_desc.dtype)
     codes_layout: gl.constexpr = gl.NVMMASharedLayout(C.block_d, 8)
+    # FP8's 1.0 is given as bits: ptxas miscompiles a cast of the constant.
     one = gl.full([8, 128], 0x38, gl.int8, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
     shared = Shared(
         make_buffers(q_desc, GROUPS),
@@ -357,7 +353,9 @@ def hopper_attention(
         make_barriers(C.stages, GROUPS),
         gl.allocate_shared_memory(gl.int8, [GROUPS, ROWS, C.block_d], codes_layout),
         gl.allocate_shared_memory(q_desc.dtype, [ROTATION, ROTATION], gl.NVMMASharedLayout(64, 16), rotation),
-        gl.allocate_shared_memory(gl.float8e4nv, [8, 128], gl.NVMMASharedLayout(128, 8), one.to(gl.float8e4nv, bitcast=True)),
+        gl.allocate_shared_memory(
+            gl.float8e4nv, [8, 128], gl.NVMMASharedLayout(128, 8), one.to(gl.float8e4nv, bitcast=True)
+        ),
     )
     fence_async_shared()
     await_previous_kernel(C)

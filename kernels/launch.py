@@ -6,7 +6,7 @@ types follow from its `Config` alone, so the same code compiles it for any GPU, 
 
 import hashlib
 from collections.abc import Callable, Iterator
-from functools import cache
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
 from .arguments import Buffers, Config, Sizes, Strides
+from .numerics import INTERPRETED
 from .workspace import scratch_types
 
 
@@ -51,11 +52,12 @@ def argument_types(config: Config) -> tuple[Buffers, Sizes]:
     buffers = Buffers(tokens, tokens, tokens, out, Typed("*fp32"), mask, lengths, lengths, Typed("*i64"), *scratch)
 
     def strides(multiple: int) -> Strides:
-        return Strides(*[Typed("i64", multiple)] * 3, Typed("i64"))
+        outer = Typed("i64", multiple)
+        return Strides(outer, outer, outer, Typed("i64"))
 
     inputs = strides(8 if config.aligned else 1)
     mask_multiple = 16 if config.mask_aligned else 1
-    sizes = Sizes(*[Typed("i32")] * len(Sizes._fields))._replace(
+    sizes = Sizes._make(Typed("i32") for _ in Sizes._fields)._replace(
         q=inputs,
         k=inputs,
         v=inputs,
@@ -95,21 +97,30 @@ def compile_kernel(kernel: Any, config: Config, target: GPUTarget) -> CompiledKe
     return triton.compile(source, target=target, options=options)
 
 
-@cache
-def loaded_kernel(kernel: Any, config: Config, device: torch.device) -> CompiledKernel:
-    with torch.cuda.device(device):
-        compiled = compile_kernel(kernel, config, triton.runtime.driver.active.get_current_target())
-        compiled[1, 1, 1]  # loads it onto the device
-    return compiled
+loaded_kernels: dict[tuple[Any, Config, torch.device], CompiledKernel] = {}
+
+
+def load_kernels(wanted: list[tuple[Any, Config]], device: torch.device) -> None:
+    """Compile side by side those that are not on `device` yet, and load them."""
+    missing = [entry for entry in wanted if (*entry, device) not in loaded_kernels]
+    if INTERPRETED.value or not missing:
+        return
+    with torch.cuda.device(device), ThreadPoolExecutor(len(missing)) as threads:
+        target = triton.runtime.driver.active.get_current_target()
+        jobs = {(kernel, config): threads.submit(compile_kernel, kernel, config, target) for kernel, config in missing}
+        for (kernel, config), job in jobs.items():
+            compiled = job.result()
+            compiled[1, 1, 1]  # loads it
+            loaded_kernels[kernel, config, device] = compiled
 
 
 def bind(kernel: Any, config: Config, programs: int, device: torch.device) -> Callable[..., None]:
-    """A function of the stream and the kernel's run-time arguments that launches it."""
-    if not isinstance(kernel, triton.runtime.JITFunction):
+    """A function of the stream and the kernel's run-time arguments that launches it, once it is loaded."""
+    if INTERPRETED.value:
         from . import interpreter
 
         return lambda stream, *arguments: interpreter.interpret(kernel, config, programs, arguments)
-    compiled = loaded_kernel(kernel, config, device)
+    compiled = loaded_kernels[kernel, config, device]
     run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
 
     def launch(stream: int, *arguments: Any) -> None:

@@ -61,6 +61,17 @@ def key_is_used(buffers: Buffers, sizes: Sizes, at: Head, keys: tl.tensor, C: tl
 
 
 @triton.jit
+def used_span(buffers: Buffers, sizes: Sizes, at: Head, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A first key and a count of keys that take in all that the head's queries see."""
+    first = at.k_len * 0
+    count = at.k_len
+    if C.mask != "" and not C.plan_per_row:
+        first = tl.load(tile_list(buffers, sizes, at, 0, C) + 2)
+        count = tl.load(tile_list(buffers, sizes, at, 0, C) + 3) + 1 - first
+    return first, count
+
+
+@triton.jit
 def best_bias(buffers: Buffers, sizes: Sizes, at: Head, rows: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """The largest bias that the mask gives each row; -inf for a row that it leaves no key."""
     if C.plan_per_row:
@@ -112,6 +123,16 @@ def hide_far_below(visible: tl.tensor, bias: tl.tensor, best: tl.tensor) -> tl.t
 
 
 @triton.jit
+def score_gain(
+    buffers: Buffers, sizes: Sizes, at: Head, rows: tl.tensor, gain: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    """`gain`, or 0 in a row whose bias absorbs its scores."""
+    if C.additive:
+        gain = tl.where(best_bias(buffers, sizes, at, rows, C) <= ABSORBING_BIAS, 0.0, gain)
+    return gain
+
+
+@triton.jit
 def masked_logits(
     buffers: Buffers,
     sizes: Sizes,
@@ -130,7 +151,7 @@ def masked_logits(
     if C.additive:
         best = best_bias(buffers, sizes, at, rows, C)
         visible = hide_far_below(visible, bias, best)
-        logits = scores * tl.where(best <= ABSORBING_BIAS, 0.0, gain) + (bias - best) * LOG2_E
+        logits = scores * score_gain(buffers, sizes, at, rows, gain, C) + (bias - best) * LOG2_E
     else:
         logits = scores * gain
     return tl.where(visible, logits, -INF), visible

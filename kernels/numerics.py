@@ -58,6 +58,11 @@ def subtract16(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def multiply16(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return narrow(widen(a) * widen(b), a.dtype) if INTERPRETED else a * b
+
+
+@triton.jit
 def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b, tl.PropagateNan.ALL)
 

@@ -10,11 +10,13 @@ from . import settings
 from .arguments import Buffers, Config, Sizes
 from .constants import JUDGE_PARTS, STRIP_ROWS
 from .exact import exact_attention
+from .few_keys import few_keys_attention
 from .guard import gather_evidence, probe_heads, rescue_heads
-from .launch import bind
+from .launch import bind, load_kernels
 from .numerics import INTERPRETED
 from .portable import portable_attention
 from .prepare import prepare_tiles
+from .repair import repair_rows
 from .settings import Gpu
 from .tile_lists import list_tiles, survey_mask
 from .workspace import TORCH_TYPES, ceil_div, lay_out, scratch_types
@@ -45,6 +47,10 @@ def list_launches(config: Config, sizes: Sizes, gpu: Gpu) -> list[Launch]:
         blocks = sizes.heads * (sizes.queries // config.block_m + sizes.batch)
     else:
         blocks = heads * ceil_div(sizes.queries, config.block_m)
+    if config.after_torch:
+        return [(repair_rows, config, heads * sizes.shares)]
+    if config.held_keys:
+        return [*mask_launches(config, sizes), (few_keys_attention, config, heads * sizes.shares)]
     if config.pv == "exact":
         return [*mask_launches(config, sizes), (exact_attention, config, blocks)]
     main = (portable_attention, config, blocks)
@@ -54,11 +60,15 @@ def list_launches(config: Config, sizes: Sizes, gpu: Gpu) -> list[Launch]:
         main = (hopper_attention, config, gpu.processors)
     return [
         *mask_launches(config, sizes),
-        (prepare_tiles, settings.prepare_settings(config, gpu), heads // sizes.group * sizes.tile_stride * (2 - config.v_in_place)),
+        (
+            prepare_tiles,
+            settings.prepare_settings(config, gpu),
+            heads // sizes.group * sizes.tile_stride * (2 - config.v_in_place),
+        ),
         main,
-        (probe_heads, settings.probe_settings(config, gpu), heads * sizes.chunks),
+        (probe_heads, settings.probe_settings(config, gpu), heads * sizes.shares),
         (gather_evidence, settings.evidence_settings(config), heads * JUDGE_PARTS),
-        (rescue_heads, settings.rescue_settings(config, gpu), gpu.processors * (1 if config.hopper else 2)),
+        (rescue_heads, settings.rescue_settings(config, gpu), 2 * gpu.processors),
     ]
 
 
@@ -70,15 +80,18 @@ class Pipeline:
         *self.offsets, self.scratch_size = lay_out(config, sizes)
         shares_flags = config.mask and (config.plan_per_row or sizes.plan_heads > 1)
         self.zeroed_bytes = self.offsets[1] if shares_flags else 0
-        self.launches = [
-            (bind(kernel, settings, programs, device), "layer" in kernel.arg_names)
-            for kernel, settings, programs in list_launches(config, sizes, gpu)
-        ]
+        launches = list_launches(config, sizes, gpu)
+        load_kernels([(kernel, settings) for kernel, settings, _ in launches], device)
+        self.launches = [(bind(*launch, device), "layer" in launch[0].arg_names) for launch in launches]
         if config.hopper:
             from .descriptors import Descriptor, descriptor_shapes
 
             self.describe, self.geometries = Descriptor, descriptor_shapes(config, sizes)
-            self.described = [0, Buffers._fields.index("k_tiles"), Buffers._fields.index("v" if config.v_in_place else "v_tiles")]
+            self.described = [
+                0,
+                Buffers._fields.index("k_tiles"),
+                Buffers._fields.index("v" if config.v_in_place else "v_tiles"),
+            ]
 
     def __call__(self, tensors: tuple[torch.Tensor | None, ...], layer: int) -> None:
         """`tensors` are the leading members of `Buffers`, up to the scratch memory."""

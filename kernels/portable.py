@@ -8,10 +8,31 @@ import triton.language as tl
 from .arguments import Buffers, Sizes
 from .guard import store_risk
 from .heads import Head, load_queries, locate_rows, store_lse, store_output
-from .masks import ABSORBING_BIAS, best_bias, masked_logits, row_has_keys, schedule_tiles, scheduled_tile
-from .numerics import INF, LN_2, ROUNDER, ROUNDER_BITS, admit_next_kernel, await_previous_kernel, dot16, narrow, widen
-from .quantise import BALANCE, K_MEAN, V_MEAN, V_SIZE, quantise_queries, rotate, stats_pointer, tile_pointers
-from .softmax import LOWEST, weigh_scores, weight_operand
+from .masks import best_bias, masked_logits, row_has_keys, schedule_tiles, scheduled_tile, score_gain
+from .numerics import (
+    INF,
+    LN_2,
+    ROUNDER,
+    ROUNDER_BITS,
+    admit_next_kernel,
+    await_previous_kernel,
+    dot16,
+    multiply16,
+    narrow,
+    widen,
+)
+from .quantise import (
+    K_MEAN,
+    SINK_TILE,
+    V_MEAN,
+    V_SIZE,
+    balance_pointer,
+    quantise_queries,
+    rotate,
+    stats_pointer,
+    tile_pointers,
+)
+from .softmax import LOWEST, first_unit, weigh_scores, weight_operand
 
 
 class Sums8(NamedTuple):
@@ -52,9 +73,8 @@ def close_rows(
     store_risk(buffers, sizes, at, rows, energy, score_step, tl.where(has_keys, sums.v_noise, 0.0), sound, C)
     if C.with_lse:
         if C.additive:
-            best = best_bias(buffers, sizes, at, rows, C)
-            lse_offset = tl.where(best <= ABSORBING_BIAS, 0.0, lse_offset) + best
-        lse = (tl.log2(sums.total) if C.pv == "bf16" else tl.log2(sums.total) + sums.unit) * LN_2 + lse_offset
+            lse_offset = score_gain(buffers, sizes, at, rows, lse_offset, C) + best_bias(buffers, sizes, at, rows, C)
+        lse = (tl.log2(sums.total) + sums.unit) * LN_2 + lse_offset
         store_lse(buffers, sizes, at, rows, tl.where(has_keys, lse, -INF), C)
     return narrow(out, buffers.out.dtype.element_ty)
 
@@ -65,7 +85,7 @@ def balance_queries(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Q ready to rotate, and the logit that centring K took from each row."""
     removed = tl.sum(widen(q) * tl.load(stats_pointer(buffers, sizes, at, K_MEAN) + channels)[None, :], 1) * sizes.scale
-    return narrow(widen(q) * tl.load(stats_pointer(buffers, sizes, at, BALANCE) + channels)[None, :], q.dtype), removed
+    return multiply16(q, tl.load(balance_pointer(buffers, sizes, at) + channels)[None, :]), removed
 
 
 @triton.jit
@@ -77,6 +97,7 @@ def add_tile8(
     tile: tl.tensor,
     q: tl.tensor,
     q_gain: tl.tensor,
+    sink_tile: tl.tensor,
     sums: Sums8,
     PARTIAL: tl.constexpr,
     C: tl.constexpr,
@@ -92,9 +113,11 @@ def add_tile8(
         keys = tile * C.block_n + tl.arange(0, C.block_n)
         scores, _ = masked_logits(buffers, sizes, at, rows[:, None], keys[None, :], scores - ROUNDER, gain[:, None], C)
         gain = tl.full([C.block_m], 1.0, tl.float32)
-    weights, peak, unit, carry = weigh_scores(scores, 0 if PARTIAL else ROUNDER, gain, sums.peak, sums.unit, C.pv)
+    is_sink = (tl.arange(0, C.block_n) == 0) & (tile == sink_tile) if C.pv == "int8" else None
+    zero: tl.constexpr = 0 if PARTIAL else ROUNDER
+    weights, peak, unit, carry = weigh_scores(scores, zero, gain, sums.peak, sums.unit, C.pv, is_sink)
     weight = tl.sum(weights, 1)
-    operand = weight_operand(weights, C)
+    operand = weight_operand(weights, C.pv)
     v_step = sums.v_step
     offset = sums.offset
     v_noise = sums.v_noise
@@ -112,7 +135,8 @@ def add_tile8(
             offset = tl.fma(offset, v_carry, ROUNDER)
             v_noise = v_noise * carry * carry + v_step * v_step
         else:
-            values = tl.dot(operand, v, sums.weighted * v_carry[:, None], max_num_imprecise_acc=C.block_n)
+            # Each tile starts from zero: Hopper's FP8 accumulator is too narrow to carry a long sum.
+            values = tl.fma(sums.weighted, v_carry[:, None], tl.dot(operand, v))
     noise = sums.noise * carry + weight * (k_step * k_step)
     return Sums8(values, sums.total * carry + weight, noise, peak, unit, v_step, offset, v_noise)
 
@@ -129,12 +153,16 @@ def portable_attention(buffers: Buffers, sizes: Sizes, layer: tl.int32, C: tl.co
 
     zeros = tl.zeros([C.block_m], tl.float32)
     values = tl.zeros([C.block_m, C.block_v], tl.float32)
-    sums = Sums8(values, zeros, zeros, zeros + LOWEST, zeros + LOWEST, tl.zeros([], tl.float32), zeros, zeros)
+    sums = Sums8(values, zeros, zeros, zeros + LOWEST, first_unit(zeros, C), tl.zeros([], tl.float32), zeros, zeros)
     schedule = schedule_tiles(buffers, sizes, at, first_row, C.block_m, C)
-    for index in tl.range(schedule.full, num_stages=C.stages if C.knobs & 1 else None):
-        sums = add_tile8(buffers, sizes, at, rows, scheduled_tile(schedule, index, False, C), q, gain, sums, False, C)
+    sink_tile = tl.load(stats_pointer(buffers, sizes, at, SINK_TILE)).to(tl.int32) if C.pv == "int8" else -1
+    # Given here, the stages also apply to the tiles' scales and seeds.
+    for index in tl.range(schedule.full, num_stages=C.stages):
+        tile = scheduled_tile(schedule, index, False, C)
+        sums = add_tile8(buffers, sizes, at, rows, tile, q, gain, sink_tile, sums, False, C)
     for index in tl.range(schedule.partial, num_stages=2 if C.mask_has_rows or C.additive else 1):
-        sums = add_tile8(buffers, sizes, at, rows, scheduled_tile(schedule, index, True, C), q, gain, sums, True, C)
+        tile = scheduled_tile(schedule, index, True, C)
+        sums = add_tile8(buffers, sizes, at, rows, tile, q, gain, sink_tile, sums, True, C)
 
     channels = tl.arange(0, C.block_v)
     share = 1 / sums.total
@@ -147,4 +175,6 @@ def portable_attention(buffers: Buffers, sizes: Sizes, layer: tl.int32, C: tl.co
         # Per tile and channel, in squared steps: one key's rounding at full weight, and every weight's rounding.
         v_noise *= share * share * (tl.sum(v_size * v_size, 0) * ((255 * 255 + C.block_n * 32 * 32) / 12))
     sums = Sums8(sums.weighted, sums.total, sums.noise, sums.peak, sums.unit, sums.v_step, sums.offset, v_noise)
-    store_output(buffers, sizes, at, rows, channels, close_rows(buffers, sizes, at, rows, out, sums, gain, removed, C), C)
+    store_output(
+        buffers, sizes, at, rows, channels, close_rows(buffers, sizes, at, rows, out, sums, gain, removed, C), C
+    )

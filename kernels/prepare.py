@@ -4,11 +4,31 @@ import triton
 import triton.language as tl
 
 from .arguments import Buffers, Sizes
-from .heads import Head, load_values, open_head, token_pointers, within
+from .heads import Head, load_values, open_head, token_pointers
 from .masks import key_is_used
-from .numerics import ROUNDER_BITS, admit_next_kernel, await_previous_kernel, dot16, larger, largest_size, narrow, subtract16, widen
-from .quantise import BALANCE, K_MEAN, ROTATION, V_MEAN, V_SIZE, hadamard, stats_pointer, step_size, tile_pointers
-from .softmax import in_operand_order
+from .numerics import (
+    ROUNDER_BITS,
+    admit_next_kernel,
+    await_previous_kernel,
+    dot16,
+    larger,
+    largest_size,
+    narrow,
+    subtract16,
+    widen,
+)
+from .quantise import (
+    K_MEAN,
+    ROTATION,
+    V_MEAN,
+    V_SIZE,
+    balance_pointer,
+    hadamard,
+    stats_pointer,
+    step_size,
+    tile_pointers,
+)
+from .softmax import key_at_operand_place
 from .statistics import store_key_stats, store_value_stats
 
 
@@ -18,10 +38,10 @@ def quantise_keys(buffers: Buffers, sizes: Sizes, at: Head, first_tile: tl.tenso
     store_key_stats(buffers, sizes, at, C)
     tl.debug_barrier()
     columns = tl.arange(0, ROTATION)
-    turns = ()
-    means = ()
+    turns = ()  # type: tuple[tl.tensor, ...]
+    means = ()  # type: tuple[tl.tensor, ...]
     for block in tl.static_range(BLOCKS):
-        balance = tl.load(stats_pointer(buffers, sizes, at, BALANCE) + block * ROTATION + columns)
+        balance = widen(tl.load(balance_pointer(buffers, sizes, at) + block * ROTATION + columns))
         turn = narrow(hadamard(columns, columns) / balance[:, None], buffers.k.dtype.element_ty)
         mean = tl.load(stats_pointer(buffers, sizes, at, K_MEAN) + block * ROTATION + columns)
         turns += (turn,)
@@ -31,7 +51,7 @@ def quantise_keys(buffers: Buffers, sizes: Sizes, at: Head, first_tile: tl.tenso
     for tile in tl.range(first_tile, tl.cdiv(at.k_len, C.block_n), sizes.tile_stride, num_stages=C.stages):
         first = tile * C.block_n
         used = key_is_used(buffers, sizes, at, first + steps, C)
-        blocks = ()
+        blocks = ()  # type: tuple[tl.tensor, ...]
         for block in tl.static_range(BLOCKS):
             channels = block * ROTATION + columns
             pointers = token_pointers(buffers.k, sizes.k, at.batch, at.kv_head, at.k_start + first, steps, channels, C)
@@ -61,8 +81,13 @@ def quantise_values(buffers: Buffers, sizes: Sizes, at: Head, first_tile: tl.ten
         tl.debug_barrier()
         mean = tl.load(stats_pointer(buffers, sizes, at, V_MEAN) + channels)
         shrink = 1 / tl.load(stats_pointer(buffers, sizes, at, V_SIZE) + channels)
+    # A thread loads every `APART`-th row. Those rows get the keys that it will store side by side.
+    APART: tl.constexpr = C.block_n // 4
     steps = tl.arange(0, C.block_n)
-    for tile in tl.range(first_tile, tl.cdiv(at.k_len, C.block_n), sizes.tile_stride, num_stages=C.stages):
+    if C.pv != "bf16":
+        steps = key_at_operand_place(steps % APART * 4 + steps // APART)
+    # Not pipelined: the compiler would then read each tile from shared memory twice, once for each layout.
+    for tile in tl.range(first_tile, tl.cdiv(at.k_len, C.block_n), sizes.tile_stride, num_stages=1):
         used = key_is_used(buffers, sizes, at, tile * C.block_n + steps, C)
         v = widen(load_values(buffers, sizes, at, tile * C.block_n, steps, used, C))
         slot = (at.k_slot + tile).to(tl.int64)
@@ -76,11 +101,20 @@ def quantise_values(buffers: Buffers, sizes: Sizes, at: Head, first_tile: tl.ten
             else:
                 step = step_size(v, None, 448)
             codes = narrow(v * (1 / step), buffers.v_tiles.dtype.element_ty)
-            tl.store(tile_pointers(buffers.v_tiles, slot, C.block_v, C.block_n), in_operand_order(tl.trans(codes)))
+            codes = codes.reshape(4, APART, C.block_v).permute(2, 1, 0).reshape(C.block_v, C.block_n)
+            tl.store(tile_pointers(buffers.v_tiles, slot, C.block_v, C.block_n), codes)
             tl.store(buffers.tile_scales + 2 * slot + 1, step)
-            if C.pv == "int8":
-                seeds = 128 * tl.sum(codes.to(tl.int32), 0) + ROUNDER_BITS
-                tl.store(buffers.v_sums + slot * C.block_v + channels, seeds)
+
+
+@triton.jit
+def sum_value_codes(buffers: Buffers, sizes: Sizes, at: Head, first_tile: tl.tensor, C: tl.constexpr) -> None:
+    """The seeds of the INT8 products. Read back from the stored tiles, a channel's codes lie side by side."""
+    tl.debug_barrier()
+    for tile in range(first_tile, tl.cdiv(at.k_len, C.block_n), sizes.tile_stride):
+        slot = (at.k_slot + tile).to(tl.int64)
+        codes = tl.load(tile_pointers(buffers.v_tiles, slot, C.block_v, C.block_n))
+        seeds = 128 * tl.sum(codes.to(tl.int32), 1) + ROUNDER_BITS
+        tl.store(buffers.v_sums + slot * C.block_v + tl.arange(0, C.block_v), seeds)
 
 
 @triton.jit
@@ -96,3 +130,5 @@ def prepare_tiles(buffers: Buffers, sizes: Sizes, layer: tl.int32, C: tl.constex
         quantise_keys(buffers, sizes, at, first_tile, C)
     else:
         quantise_values(buffers, sizes, at, first_tile, C)
+        if C.pv == "int8":
+            sum_value_codes(buffers, sizes, at, first_tile, C)

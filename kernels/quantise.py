@@ -10,12 +10,11 @@ import triton.language as tl
 
 from . import constants
 from .arguments import Buffers, Sizes
-from .heads import Head, load_keys, load_values, within
-from .masks import key_is_used, tile_list
-from .numerics import LOG2_E, dot16, largest_size, narrow, widen
-from .softmax import in_operand_order
+from .heads import Head
+from .numerics import LOG2_E, dot16, largest_size, narrow
 
 ROTATION = tl.constexpr(32)  # channels turned together; turning all 128 measured no better on real heads
+STATS_FIELDS = tl.constexpr(constants.STATS_FIELDS)
 STATS_WIDTH = tl.constexpr(constants.STATS_WIDTH)
 SMALLEST_SCALE = tl.constexpr(1e-30)
 # The per-channel statistics of a key head, in the order in which they are stored.
@@ -23,19 +22,28 @@ BALANCE = tl.constexpr(0)
 K_MEAN = tl.constexpr(1)
 V_SIZE = tl.constexpr(2)
 V_MEAN = tl.constexpr(3)
+SINK_TILE = tl.constexpr(4)  # one number: 0 if V is centred on key 0's value, and otherwise -1
 
 
 @triton.jit
 def stats_pointer(buffers: Buffers, sizes: Sizes, at: Head, FIELD: tl.constexpr) -> tl.tensor:
     kv_number = (at.batch * (sizes.heads // sizes.group) + at.kv_head).to(tl.int64)
-    return buffers.channel_stats + (kv_number * 4 + FIELD) * STATS_WIDTH
+    return buffers.channel_stats + (kv_number * STATS_FIELDS + FIELD) * STATS_WIDTH
+
+
+@triton.jit
+def balance_pointer(buffers: Buffers, sizes: Sizes, at: Head) -> tl.tensor:
+    """The factors are kept in the inputs' 16 bits, so that one instruction scales two channels of Q."""
+    return stats_pointer(buffers, sizes, at, BALANCE).to(buffers.q.dtype)
 
 
 @triton.jit
 def hadamard(rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """Entries of the rotation, with irregular row signs. Unnormalised: scores come out `ROTATION` times too large."""
     bits = rows[:, None] & columns[None, :]
-    parity = (bits ^ (bits >> 1) ^ (bits >> 2) ^ (bits >> 3) ^ (bits >> 4)) + ((rows * rows * rows + 7 * rows) // 5)[:, None]
+    parity = (bits ^ (bits >> 1) ^ (bits >> 2) ^ (bits >> 3) ^ (bits >> 4)) + ((rows * rows * rows + 7 * rows) // 5)[
+        :, None
+    ]
     return 1.0 - 2.0 * (parity & 1)
 
 

@@ -4,8 +4,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .arguments import Config
+from .workspace import ceil_div
 
 KIB = 1024
+# Each program of the guard's probe takes about this many keys or more, which keeps its results small beside Q.
+PROBED_KEYS = 1024
+# A program that holds its keys takes at most about this many blocks of rows, so that uneven heads even out.
+STREAMED_BLOCKS = 16
+HELD_KEYS = 128
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,10 @@ class Gpu:
         return KIB * (64 if self.is_amd else {80: 163, 90: 227, 100: 227, 103: 227}.get(self.capability, 99))
 
     @property
+    def is_roomy(self) -> bool:
+        return self.shared_memory > 99 * KIB
+
+    @property
     def is_datacentre(self) -> bool:
         """Whether 16-bit products with float32 sums run at full rate. GeForce cards halve it, for FP8 too."""
         return self.capability in (80, 90, 100, 103)
@@ -43,47 +53,54 @@ def padded(size: int, least: int) -> int:
     return max(least, 1 << (size - 1).bit_length())
 
 
-def choose_arithmetic(precision: str, gpu: Gpu, heads: int, queries: int, keys: int, head_size: int) -> str:
-    """The `Config.pv` that serves a precision. `heads` counts the whole batch."""
-    if precision in ("exact", "fp8"):
-        return precision
-    if precision != "int8" and not quantising_pays(gpu, heads, queries, keys, head_size):
-        return "exact"
-    if precision == "fast" and gpu.is_datacentre and gpu.has_fp8:
-        return "fp8"
-    return "bf16" if gpu.is_datacentre or gpu.is_amd else "int8"
+def is_short(queries: int, keys: int) -> bool:
+    return queries <= 32 and keys <= 32
 
 
-def quantising_pays(gpu: Gpu, heads: int, queries: int, keys: int, head_size: int) -> bool:
-    """The passes around the 8-bit loop cost a fixed time, and time in proportion to the tokens."""
-    return keys >= 384 and queries >= 768 and heads * queries * keys >= 2**19 * gpu.processors
+def suits_hopper_kernel(base: Config, gpu: Gpu) -> bool:
+    return gpu.gluon and base.aligned and max(base.block_d, base.block_v) <= 128 and not base.mask_has_rows
+
+
+def tiled(base: Config, gpu: Gpu, block_m: int, block_n: int, warps: int, stages: int) -> Config:
+    stages = 1 if gpu.is_amd else stages
+    return replace(base, block_m=block_m, block_n=block_n, plan_rows=block_m, warps=warps, stages=stages)
 
 
 def exact_settings(base: Config, gpu: Gpu, queries: int, keys: int) -> Config:
     width = max(base.block_d, base.block_v)
-    roomy = gpu.shared_memory > 99 * KIB
-    if keys <= 32 and queries <= 32:
+    registers = None
+    if is_short(queries, keys):
         # One warp to a head: these are bound by memory, and many small programs keep it busy.
         block_m, block_n, warps, stages = 16, padded(keys, 16), 1, 1
+        if keys <= 16 and width <= 128:
+            registers = 96 if width <= 64 else 128
+    elif gpu.capability == 90 and keys <= 64 and queries <= 64:
+        block_m, block_n, warps, stages = 64, 64, 4, 1
     elif width > 128:
-        block_m, block_n, warps, stages = (128, 64, 8, 2) if gpu.capability == 90 else (64, 32, 4, 2 if roomy else 1)
-    elif keys <= 128 and gpu.capability == 90:
-        block_m, block_n, warps, stages = 64, 64 if keys <= 64 else 128, 4, 1
+        block_m, block_n, warps, stages = (128, 64, 8, 2) if gpu.capability == 90 else (64, 32, 4, 1 + gpu.is_roomy)
     elif gpu.capability == 90:
-        block_m, block_n, warps, stages = 64, 64, 4, 2 if width == 128 else 3
+        block_m, block_n, warps, stages = 64, 64, 4, 3
+        registers = 128 if width <= 64 and not base.mask else None
     elif width == 128:
-        block_m, block_n, warps, stages = 128, 64 if roomy else 32, 8, 2
+        # With fewer rows than channels, Triton would split the warps along the keys.
+        block_m, block_n, warps, stages = 128, 64 if gpu.is_roomy else 32, 8, 2
     else:
         block_m, block_n, warps, stages = 128, 64, 4, 2
-    return replace(
-        base,
-        block_m=block_m,
-        block_n=block_n,
-        plan_rows=block_m,
-        warps=warps,
-        stages=1 if gpu.is_amd else stages,
-        single_tile=keys <= block_n,
-    )
+    config = tiled(base, gpu, block_m, block_n, warps, stages)
+    return replace(config, registers=registers, single_tile=keys <= block_n)
+
+
+def few_keys_settings(base: Config, gpu: Gpu, keys: int) -> Config:
+    if max(base.block_d, base.block_v) <= 64:
+        block_m, block_n, warps, stages = 64, 64, 4, 2
+    else:
+        block_m, block_n, warps, stages = (128, 64, 8, 2) if gpu.is_roomy else (128, 32, 8, 1)
+    return replace(tiled(base, gpu, block_m, block_n, warps, stages), held_keys=padded(min(keys, HELD_KEYS), 32))
+
+
+def repair_settings(base: Config, gpu: Gpu) -> Config:
+    block_n = 64 if max(base.block_d, base.block_v) <= 128 else 32
+    return replace(tiled(base, gpu, 64, block_n, 4, 1), after_torch=True, overlap_launches=gpu.capability == 90)
 
 
 def quantised_settings(base: Config, gpu: Gpu, pv: str, q_is_plain: bool, v_is_plain: bool) -> Config:
@@ -91,7 +108,7 @@ def quantised_settings(base: Config, gpu: Gpu, pv: str, q_is_plain: bool, v_is_p
     width = max(base.block_d, base.block_v)
     base = replace(base, pv=pv, block_d=max(base.block_d, 32), block_v=max(base.block_v, 32))
     base = replace(base, overlap_launches=gpu.capability == 90)
-    if gpu.gluon and base.aligned and q_is_plain and width <= 128 and not base.mask_has_rows:
+    if suits_hopper_kernel(base, gpu) and q_is_plain:
         base = replace(base, block_d=max(base.block_d, 64), block_v=max(base.block_v, 64))
         return replace(
             base,
@@ -103,51 +120,74 @@ def quantised_settings(base: Config, gpu: Gpu, pv: str, q_is_plain: bool, v_is_p
             registers=128,
             v_in_place=pv == "bf16" and base.dtype == "bf16" and v_is_plain,
         )
-    if gpu.capability == 90:
-        block_m, block_n, warps, stages = 64, 64, 4, 2
-    elif width > 128:
+    if width > 128:
         block_m, block_n, warps, stages = 64, 32, 4, 2
+    elif gpu.capability == 90:
+        block_m, block_n, warps, stages = 64, 64, 4, 2
+    elif width == 128 and pv == "int8" and not base.mask_has_rows:
+        block_m, block_n, warps, stages = 128, 128, 8, 3
     else:
         block_m, block_n, warps, stages = 128, 64, 8 if width == 128 else 4, 3
-    stages = 1 if gpu.is_amd else stages
-    return replace(base, block_m=block_m, block_n=block_n, plan_rows=block_m, warps=warps, stages=stages)
+    return tiled(base, gpu, block_m, block_n, warps, stages)
 
 
 def side_settings(main: Config, **changes: Any) -> Config:
     """For a kernel beside the 8-bit one: without what only that one reads, so that it compiles for fewer cases."""
-    return replace(main, **{"hopper": False, "block_m": 64, "warps": 4, "registers": None, "knobs": 0, **changes})
+    return replace(main, **{"hopper": False, "block_m": 64, "warps": 4, "registers": None, **changes})
 
 
 def prepare_settings(main: Config, gpu: Gpu) -> Config:
     warps = 8 if main.block_n * max(main.block_d, main.block_v) > 64 * 128 else 4
-    return side_settings(main, warps=warps, stages=1 if gpu.is_amd else 2, registers=128, with_lse=False)
-
-
-def probe_settings(main: Config, gpu: Gpu) -> Config:
-    exact = rescue_settings(replace(main, block_n=min(main.block_n, 64)), gpu)
-    return replace(exact, with_lse=False, stages=3 if gpu.capability == 90 and main.block_d + main.block_v <= 256 else exact.stages)
-
-
-def evidence_settings(main: Config) -> Config:
-    return side_settings(main, pv="exact", v_in_place=False, warps=1, stages=1, with_lse=False)
+    stages = 1 if gpu.is_amd else 3 if main.hopper else 2
+    return side_settings(main, warps=warps, stages=stages, registers=128, with_lse=False, negative_scale=False)
 
 
 def rescue_settings(main: Config, gpu: Gpu) -> Config:
-    """The 16-bit loop on the 8-bit kernel's tile lists."""
-    tile_bytes = 2 * main.block_n * (main.block_d + main.block_v)
-    stages = 2 if not gpu.is_amd and 3 * tile_bytes <= gpu.shared_memory else 1
-    return side_settings(main, pv="exact", v_in_place=False, stages=stages)
+    """The 16-bit loop, on the 8-bit kernel's tile lists."""
+    exact = exact_settings(main, gpu, queries=2**20, keys=2**20)
+    block_m = exact.block_m if main.plan_rows % exact.block_m == 0 else 64
+    return side_settings(
+        main,
+        pv="exact",
+        v_in_place=False,
+        block_m=block_m,
+        tile_parts=max(1, main.block_n // exact.block_n),
+        warps=min(exact.warps, block_m // 16),
+        stages=exact.stages,
+    )
 
 
-def count_shares(gpu: Gpu, heads: int, parts: int) -> int:
+def probe_settings(main: Config, gpu: Gpu) -> Config:
+    block_n = min(main.block_n, 64)
+    tile_bytes = 2 * block_n * (main.block_d + main.block_v)
+    stages = 1 if gpu.is_amd else min(3, gpu.shared_memory // tile_bytes - 1 - main.mask_has_rows)
+    stages = max(1, stages)
+    return side_settings(main, pv="exact", v_in_place=False, block_n=block_n, stages=stages, with_lse=False)
+
+
+def evidence_settings(main: Config) -> Config:
+    read = {name: getattr(main, name) for name in Config.EVIDENCE_FIELDS}
+    return Config(head_size=0, block_d=0, warps=1, stages=1, **read)
+
+
+def count_shares(gpu: Gpu, heads: int, parts: int, per_processor: int = 2) -> int:
     """Programs to share each head's `parts`: enough to fill the GPU once, as each has a fixed cost."""
-    most = max(1, 2 * gpu.processors // heads)
-    return -(-parts // -(-parts // most))
+    most = max(1, per_processor * gpu.processors // heads)
+    return ceil_div(parts, ceil_div(parts, most))
+
+
+def count_head_shares(config: Config, gpu: Gpu, heads: int, queries: int, keys: int) -> int:
+    if config.pv != "exact":
+        return count_shares(gpu, heads, ceil_div(keys, PROBED_KEYS))
+    blocks = ceil_div(queries, config.block_m)
+    resident = 8 // config.warps
+    rounds = 1 if config.after_torch else ceil_div(heads * blocks, resident * gpu.processors * STREAMED_BLOCKS)
+    return count_shares(gpu, heads, blocks, resident * rounds)
 
 
 def count_narrow_heads(gpu: Gpu, heads: int, queries: int) -> int:
     """How many heads the Hopper kernel cuts into blocks of 128 rows, not 192, to shorten its last round."""
-    wide, narrow = -(-queries // 192), -(-queries // 128)
+    wide, narrow = ceil_div(queries, 192), ceil_div(queries, 128)
     full_rounds = heads * wide // gpu.processors
     narrow_heads = heads - full_rounds * gpu.processors // wide
     blocks = (heads - narrow_heads) * wide + narrow_heads * narrow

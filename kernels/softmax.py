@@ -18,7 +18,14 @@ FP16_CEILING = tl.constexpr(14.0)  # leaves room below for a sink's long flat ta
 UINT8_CEILING = tl.constexpr(7.9915)  # 254.5
 FP8_CEILING = tl.constexpr(8.75)  # where `weigh_linearly` has its mean error, and gives e4m3's largest value
 LINEAR_EXP2_EXCESS = tl.constexpr(0.0575)  # log2 of that mean error
+SINK_ROOM = tl.constexpr(12.0)
 MANTISSA = tl.constexpr(8388608.0)
+
+
+@triton.jit
+def first_unit(zeros: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """The unit before any tile. bfloat16 weights keep it: a row that sees all the centred keys peaks above 0."""
+    return zeros + (LOWEST if C.pv != "bf16" else 0.0 if C.keys_vary_by_row else 48.0)
 
 
 @triton.jit
@@ -37,21 +44,29 @@ def advance_unit(
 
 @triton.jit
 def weigh_scores(
-    scores: tl.tensor, zero: tl.constexpr, gain: tl.tensor, peak: tl.tensor, unit: tl.tensor, PV: tl.constexpr
+    scores: tl.tensor,
+    zero: tl.constexpr,
+    gain: tl.tensor,
+    peak: tl.tensor,
+    unit: tl.tensor,
+    PV: tl.constexpr,
+    is_sink: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Weights for logits `(scores - zero) * gain`, with a gain of 0 or more per row; then as `advance_unit`."""
+    """Weights for logits `(scores - zero) * gain`, with a gain of 0 or more per row; then as `advance_unit`.
+
+    A column that `is_sink` has a value of exactly 0, so its weight may overflow 8 bits and leave them to the others.
+    """
     if PV == "bf16":
         # bfloat16 has float32's range, and centred keys keep logits near 0: no maximum is needed, and no rescaling.
         # A row that leaves the range all the same is caught by its total.
         carry = gain * 0 + 1
-        offset = -zero * gain
     else:
-        peak, unit, carry = advance_unit((tl.max(scores, 1).to(tl.float32) - zero) * gain, peak, unit, PV)
-        offset = -zero * gain - unit if zero != 0 else -unit
-    logits = scores.to(tl.float32) * gain[:, None]
-    if PV != "bf16" or zero != 0:
-        logits += offset[:, None]
-    return tl.exp2(logits), peak, unit, carry
+        limiting = scores
+        if is_sink is not None:
+            limiting = tl.where(is_sink[None, :], scores - (1 / gain * SINK_ROOM)[:, None], scores)
+        peak, unit, carry = advance_unit((tl.max(limiting, 1).to(tl.float32) - zero) * gain, peak, unit, PV)
+    offset = -zero * gain - unit if zero != 0 else -unit
+    return tl.exp2(scores.to(tl.float32) * gain[:, None] + offset[:, None]), peak, unit, carry
 
 
 @triton.jit
@@ -86,14 +101,14 @@ def in_operand_order(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def weight_operand(weights: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    PV: tl.constexpr = C.pv
-    if PV == "int8" and C.knobs & 2:
-        pack: tl.constexpr = """{ .reg .s32 a, b, c, d;
-            cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2; cvt.rni.s32.f32 c, $3; cvt.rni.s32.f32 d, $4;
-            cvt.pack.sat.u8.s32.b32 c, d, c, 0; cvt.pack.sat.u8.s32.b32 a, b, a, c; xor.b32 $0, a, 0x80808080; }"""
-        operand = tl.inline_asm_elementwise(pack, "=r,f,f,f,f", [in_operand_order(weights)], tl.int8, True, 4)
-    elif PV == "int8":
+def key_at_operand_place(places: tl.tensor) -> tl.tensor:
+    """Which column `in_operand_order` moves to each place."""
+    return (places & ~14) + (places & 2) * 4 + (places & 12) // 2
+
+
+@triton.jit
+def weight_operand(weights: tl.tensor, PV: tl.constexpr) -> tl.tensor:
+    if PV == "int8":
         # Products take signed bytes only. The missing 128 times V's column sums seeds the accumulator.
         operand = (in_operand_order(weights) + (ROUNDER - 128)).to(tl.int32, bitcast=True).to(tl.int8)
     elif PV == "fp8":

@@ -10,11 +10,12 @@ import triton.language as tl
 
 from .arguments import Buffers, Sizes
 from .heads import Head, load_keys, load_values, within
-from .masks import key_is_used, tile_list
+from .masks import key_is_used, used_span
 from .numerics import dot16, narrow, widen
-from .quantise import BALANCE, K_MEAN, V_MEAN, V_SIZE, stats_pointer
+from .quantise import K_MEAN, SINK_TILE, V_MEAN, V_SIZE, balance_pointer, stats_pointer
 
 SAMPLES = tl.constexpr(64)
+SINK_ENERGY = tl.constexpr(0.25)  # a first value with less than this share of the others' energy is taken for a sink's
 
 
 class Sample(NamedTuple):
@@ -27,11 +28,7 @@ class Sample(NamedTuple):
 @triton.jit
 def pick_keys(buffers: Buffers, sizes: Sizes, at: Head, C: tl.constexpr) -> Sample:
     """The first used key is among them, since that is where an attention sink usually sits."""
-    first = 0
-    span = at.k_len
-    if C.mask != "" and not C.plan_per_row and sizes.plan_heads == 1:
-        first = tl.load(tile_list(buffers, sizes, at, 0, C) + 2)
-        span = tl.load(tile_list(buffers, sizes, at, 0, C) + 3) + 1 - first
+    first, span = used_span(buffers, sizes, at, C)
     keys = first + spread_over(span)
     used = key_is_used(buffers, sizes, at, keys, C)
     count = tl.maximum(tl.sum(used.to(tl.float32), 0), 1.0) if C.mask != "" else SAMPLES * 1.0
@@ -59,9 +56,8 @@ def relative_energy(x: tl.tensor, distinct: tl.tensor, SIZE: tl.constexpr) -> tl
 
 
 @triton.jit
-def mean_and_energy(x: tl.tensor, sample: Sample, SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    mean = column_sums(x) / sample.count
-    return mean, relative_energy(tl.where(sample.used[:, None], widen(x) - mean[None, :], 0.0), sample.distinct, SIZE)
+def energy_about(x: tl.tensor, centre: tl.tensor, sample: Sample, SIZE: tl.constexpr) -> tl.tensor:
+    return relative_energy(tl.where(sample.used[:, None], widen(x) - centre[None, :], 0.0), sample.distinct, SIZE)
 
 
 @triton.jit
@@ -74,18 +70,25 @@ def store_key_stats(buffers: Buffers, sizes: Sizes, at: Head, C: tl.constexpr) -
     q = tl.load(pointers, within(rows < at.q_len, channels, C.head_size), 0.0)
     sample = pick_keys(buffers, sizes, at, C)
     k = load_keys(buffers, sizes, at, 0, sample.keys, sample.used, C)
-    mean, energy = mean_and_energy(k, sample, C.head_size)
-    shrink = tl.sqrt(tl.sqrt(relative_energy(widen(q), SAMPLES * 1.0, C.head_size) / energy))
-    # K's factor goes into a 16-bit matrix, and Q's must undo exactly that.
-    tl.store(stats_pointer(buffers, sizes, at, BALANCE) + channels, 1 / widen(narrow(shrink, k.dtype)))
+    mean = column_sums(k) / sample.count
+    energy = energy_about(k, mean, sample, C.head_size)
+    balance = tl.sqrt(tl.sqrt(energy / relative_energy(widen(q), SAMPLES * 1.0, C.head_size)))
+    tl.store(balance_pointer(buffers, sizes, at) + channels, narrow(balance, k.dtype))
     tl.store(stats_pointer(buffers, sizes, at, K_MEAN) + channels, widen(narrow(mean, k.dtype)))
 
 
 @triton.jit
 def store_value_stats(buffers: Buffers, sizes: Sizes, at: Head, C: tl.constexpr) -> None:
     sample = pick_keys(buffers, sizes, at, C)
-    mean, energy = mean_and_energy(load_values(buffers, sizes, at, 0, sample.keys, sample.used, C), sample, C.value_size)
+    v = load_values(buffers, sizes, at, 0, sample.keys, sample.used, C)
+    # A sink takes most of the weight and has a small value. Made the centre, that value suffers no rounding.
+    first = column_sums(tl.where((tl.arange(0, SAMPLES) == 0)[:, None], v, tl.zeros_like(v)))
+    typical = tl.sum(column_sums(narrow(widen(v) * widen(v), tl.bfloat16)), 0) / sample.count
+    is_sink = tl.sum(first * first, 0) < typical * SINK_ENERGY
+    mean = tl.where(is_sink, first, column_sums(v) / sample.count)
+    energy = energy_about(v, mean, sample, C.value_size)
     channels = tl.arange(0, C.block_v)
     # Halfway to equal sizes, which minimises the error summed over channels.
     tl.store(stats_pointer(buffers, sizes, at, V_SIZE) + channels, tl.sqrt(tl.sqrt(energy)))
     tl.store(stats_pointer(buffers, sizes, at, V_MEAN) + channels, mean)
+    tl.store(stats_pointer(buffers, sizes, at, SINK_TILE), tl.where(is_sink & (tl.min(sample.keys, 0) == 0), 0.0, -1.0))

@@ -108,4 +108,6 @@ def list_tiles(buffers: Buffers, sizes: Sizes, layer: tl.int32, C: tl.constexpr)
     first_row = tl.program_id(0) % blocks * C.plan_rows
     first_strip = plan_number(sizes, at) * tl.cdiv(sizes.queries, STRIP_ROWS) + first_row // STRIP_ROWS
     strips = tl.cdiv(tl.minimum(sizes.queries - first_row, C.plan_rows), STRIP_ROWS)
-    write_list(buffers, sizes, at, first_row, buffers.tile_kinds + first_strip * tl.cdiv(sizes.keys, C.block_n), strips, C)
+    write_list(
+        buffers, sizes, at, first_row, buffers.tile_kinds + first_strip * tl.cdiv(sizes.keys, C.block_n), strips, C
+    )

@@ -3,7 +3,7 @@
 import torch
 
 from .arguments import Config, Sizes
-from .constants import EVIDENCE_FIELDS, JUDGE_PARTS, LIST_HEADER, PROBE_ROWS, STATS_WIDTH, STRIP_ROWS
+from .constants import EVIDENCE_FIELDS, JUDGE_PARTS, LIST_HEADER, PROBE_ROWS, STATS_FIELDS, STATS_WIDTH, STRIP_ROWS
 
 TORCH_TYPES = {
     "u8": torch.uint8,
@@ -42,7 +42,7 @@ def scratch_types(config: Config) -> dict[str, str]:
 
 def scratch_counts(config: Config, sizes: Sizes) -> dict[str, int]:
     """Elements in each scratch buffer that the call uses."""
-    counts = {}
+    counts: dict[str, int] = {}
     if config.mask:
         planes = sizes.plan_batch * sizes.plan_heads
         rows = sizes.queries if config.plan_per_row else 1
@@ -61,9 +61,9 @@ def scratch_counts(config: Config, sizes: Sizes) -> dict[str, int]:
             "v_tiles": 0 if config.v_in_place else slots * config.block_n * config.block_v,
             "v_sums": slots * config.block_v if config.pv == "int8" else 0,
             "tile_scales": 2 * slots,
-            "channel_stats": heads // sizes.group * 4 * STATS_WIDTH,
-            "probe_out": heads * sizes.chunks * PROBE_ROWS * config.block_v,
-            "probe_lse": heads * sizes.chunks * PROBE_ROWS,
+            "channel_stats": heads // sizes.group * STATS_FIELDS * STATS_WIDTH,
+            "probe_out": heads * sizes.shares * PROBE_ROWS * config.block_v,
+            "probe_lse": heads * sizes.shares * PROBE_ROWS,
             "row_risk": 2 * (sizes.heads if config.packed else heads) * sizes.queries,
             "evidence": heads * JUDGE_PARTS * EVIDENCE_FIELDS,
         }

@@ -57,7 +57,9 @@ def attention(
             return (out, lse) if return_lse else out
 
     layout = parse_layout(layout)
-    problem = parse_batched(q, k, v, attn_mask, is_causal, scale, layout, kv_lens, q_lens, window, precision, return_lse)
+    problem = parse_batched(
+        q, k, v, attn_mask, is_causal, scale, layout, kv_lens, q_lens, window, precision, return_lse
+    )
     if key is not None and isinstance(first_call := cached_call(problem), KernelCall):
         remember(key, first_call.with_nhd_output() if layout == "NHD" else first_call)
     out, lse = solve(problem, label)

@@ -1,40 +1,45 @@
 """Run a validated problem on our kernels or on torch, and count which."""
 
 import copy
+from typing import Any
 
 import torch
 
+from ..kernels.arguments import Config
 from ..kernels.settings import Gpu
-from .fallback import attend_with_torch
+from .fallback import attend_with_torch, fastest_torch_attention
 from .first_use import summarise
 from .problem import Problem, output_geometry
-from .report import Shape, device_tally, layer_number, record_call, record_fallback
-from .routing import choose_route
+from .report import TORCH_IS_FASTER, Shape, device_tally, layer_number, record_call, record_fallback
+from .routing import Route, choose_route, strides_of
 from .support import checked_gpu, find_gpu, unserved_reason
 
 Result = tuple[torch.Tensor, torch.Tensor | None]
 
 MAX_REMEMBERED_CALLS = 4096
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+NO_BACKWARD = "the inputs need gradients, and the kernels have no backward pass"
 
 
 class KernelCall:
     """Our kernels, ready for any tensors that have a problem's shapes, strides and alignment."""
 
-    def __init__(self, problem: Problem, gpu: Gpu) -> None:
+    def __init__(self, problem: Problem, route: Route, gpu: Gpu) -> None:
         from ..kernels.pipeline import Pipeline
 
-        route = choose_route(problem, gpu)
         sizes = route.sizes
         self.pipeline = Pipeline(*route, gpu, problem.q.device)
         self.entry = route.name, Shape(sizes.batch, sizes.heads, sizes.queries, sizes.keys, route.config.head_size)
         self.shape, self.strides = output_geometry(problem)
         self.lse_shape = self.shape[:3] if problem.options.with_lse else None
+        self.is_nhd = False
         self.packed = problem.options.packed
         self.tally = device_tally(problem.q.device)
 
     def with_nhd_output(self) -> "KernelCall":
         call = copy.copy(self)
         call.shape, call.strides = ((b, n, h, d) for b, h, n, d in (self.shape, self.strides))
+        call.is_nhd = True
         return call
 
     def __call__(
@@ -58,7 +63,27 @@ class KernelCall:
         return out, lse
 
 
+class TorchCall(KernelCall):
+    """torch's own kernel where that is the faster, followed by ours over any rows that overflowed in it."""
+
+    def __init__(self, problem: Problem, route: Route, gpu: Gpu) -> None:
+        super().__init__(problem, route, gpu)
+        self.attend = fastest_torch_attention(problem, gpu)
+
+    def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *rest: Any) -> Result:  # type: ignore[override]
+        if self.is_nhd:
+            out = self.attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
+        else:
+            out = self.attend(q, k, v)
+        if out.stride() != self.strides and strides_of(out.shape, out.stride()) != strides_of(out.shape, self.strides):
+            out = q.new_empty_strided(self.shape, self.strides).copy_(out)
+        self.pipeline((q, k, v, out, None, None, None, None, self.tally), layer_number(rest[-1]))
+        record_fallback(TORCH_IS_FASTER)
+        return out, None
+
+
 remembered_calls: dict[tuple[object, ...], KernelCall] = {}
+compile_failures: dict[tuple[Config, torch.device], str] = {}
 
 
 def remember(key: tuple[object, ...], call: KernelCall) -> None:
@@ -71,6 +96,8 @@ def fingerprint(x: torch.Tensor | None) -> tuple[object, ...] | None:
     """All that validation and routing can see of a tensor."""
     if x is None:
         return None
+    if type(x) not in PLAIN_TENSORS:
+        return (type(x),)
     return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15, x.requires_grad and torch.is_grad_enabled()
 
 
@@ -84,7 +111,10 @@ def prepare_call(problem: Problem) -> KernelCall | str:
     if q.numel() == 0 or v.numel() == 0:
         return "an input is empty"
     if needs_gradient(q, k, v, mask):
-        return "the inputs need gradients, and the kernels have no backward pass"
+        return NO_BACKWARD
+    for tensor in problem[:6]:
+        if tensor is not None and type(tensor) not in PLAIN_TENSORS:
+            return f"an argument is a {type(tensor).__name__}, not a plain tensor"
     if reason := unserved_reason(q, v):
         return reason
     gpu = find_gpu(q.device)
@@ -94,12 +124,16 @@ def prepare_call(problem: Problem) -> KernelCall | str:
     gpu = checked_gpu(q.device, choose_route(problem, gpu).config.pv, q.dtype, q.shape[3])
     if isinstance(gpu, str):
         return gpu
+    route = choose_route(problem, gpu)
+    if known_failure := compile_failures.get((route.config, q.device)):
+        return known_failure
     try:
-        return KernelCall(problem, gpu)
+        return (TorchCall if route.config.after_torch else KernelCall)(problem, route, gpu)
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:
-        return f"the kernel for head size {q.shape[3]} failed to compile ({summarise(failure)})"
+        reason = f"the kernel for head size {q.shape[3]} failed to compile ({summarise(failure)})"
+        return compile_failures.setdefault((route.config, q.device), reason)
 
 
 def cached_call(problem: Problem) -> KernelCall | str:

@@ -1,22 +1,33 @@
 """Serve a call with torch, keeping our promises about hidden keys and empty rows."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 
 import torch
 
-from .problem import Problem, output_geometry
+from ..kernels.settings import Gpu
+from .problem import Problem, output_geometry, span
 from .reference import attention_by_definition, key_bias
 
 # Not `torch.nn.functional`'s: users replace that one with ours.
 torch_attention = torch.ops.aten.scaled_dot_product_attention
 
 
+def fastest_torch_attention(problem: Problem, gpu: Gpu) -> Callable[..., torch.Tensor]:
+    """A function of q, k and v for an unmasked problem. From Hopper on, torch's default backend is not its fastest."""
+    q, k, v, *_, options = problem
+    parameters = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, False, False)
+    if gpu.is_datacentre and gpu.capability >= 90 and torch.backends.cuda.can_use_cudnn_attention(parameters):
+        return lambda q, k, v: torch._scaled_dot_product_cudnn_attention(q, k, v, None, False, scale=options.scale)[0]
+    return partial(torch_attention, scale=options.scale)
+
+
 def safe_view(x: torch.Tensor) -> torch.Tensor:
     """`x`, copied if torch's fused kernels would misread it: they assume aligned rows and 32-bit offsets."""
     if torch.compiler.is_compiling():
         return x
-    span = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    if x.storage_offset() * x.element_size() % 16 or (span >= 2**31 and not x.is_contiguous()):
+    if x.storage_offset() * x.element_size() % 16 or (span(x) >= 2**31 and not x.is_contiguous()):
         return x.clone(memory_format=torch.contiguous_format)
     return x
 
@@ -39,7 +50,9 @@ def attend_batch(problem: Problem) -> tuple[torch.Tensor, torch.Tensor | None]:
     q, k, v = safe_view(q), safe_view(k), safe_view(v)
     if mask is None and q_lens is None and kv_lens is None and options.left is None and not options.right:
         seen = q.shape[2] if options.right == 0 else None
-        return torch_attention(q, k[:, :, :seen], v[:, :, :seen], is_causal=options.right == 0, scale=options.scale), None
+        return torch_attention(
+            q, k[:, :, :seen], v[:, :, :seen], is_causal=options.right == 0, scale=options.scale
+        ), None
     bias = key_bias(q, k, slice(None), mask, False, kv_lens, q_lens, window, wide)
     hidden = bias == -torch.inf
     unused, empty = hidden.all(-2)[..., None], hidden.all(-1, keepdim=True)

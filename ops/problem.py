@@ -33,3 +33,8 @@ def output_geometry(problem: Problem) -> tuple[tuple[int, ...], tuple[int, ...]]
     width = problem.v.shape[3]
     inner = (width, heads * width) if problem.options.token_major else (queries * width, width)
     return (batch, heads, queries, width), (heads * queries * width, *inner, 1)
+
+
+def span(x: torch.Tensor) -> int:
+    """The largest offset of an element from the first."""
+    return sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))

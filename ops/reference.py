@@ -54,6 +54,7 @@ def weigh_values(
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     hidden = bias == -torch.inf
     empty = hidden.all(-1, keepdim=True)
+    q, k = q.masked_fill(empty, 0), k.masked_fill(hidden.all(-2)[..., None], 0)  # or their junk reaches gradients
     scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     scores = torch.where(bias <= ABSORBING_BIAS, scores * 0, scores) + bias
     scores = scores.masked_fill(hidden, -torch.inf).masked_fill(empty, 0)

@@ -10,6 +10,9 @@ import torch
 
 logger = logging.getLogger("clearattn")
 
+# Counted like any fallback, but it is a choice, so it is not logged as a warning.
+TORCH_IS_FASTER = "torch's own kernel is the faster at this shape"
+
 
 class Shape(NamedTuple):
     batch: int
@@ -72,10 +75,19 @@ def record_fallback(reason: str) -> None:
     """Count a call that stock attention serves, and log its reason the first time."""
     with _lock:
         _fallbacks[reason] += 1
-        is_new = reason not in _logged_reasons
+        is_new = reason not in _logged_reasons and reason != TORCH_IS_FASTER
         _logged_reasons.add(reason)
     if is_new:
         logger.warning("ClearAttention is using stock attention: %s", reason)
+
+
+def note_fallback(reason: str) -> None:
+    """`record_fallback` for code that torch.compile may trace, where it counts while tracing, not per call."""
+    record_fallback(reason)
+
+
+# What `torch.compiler.assume_constant_result` does, without importing the compiler and Triton with it.
+note_fallback._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def layer_number(label: str) -> int:

@@ -8,8 +8,9 @@ from ..kernels import settings
 from ..kernels.arguments import Config, Sizes, Strides
 from ..kernels.settings import Gpu
 from ..kernels.workspace import ceil_div
+from .choice import choose_kernel
 from .precision import ERROR_BOUNDS
-from .problem import Problem, output_geometry
+from .problem import Problem, output_geometry, span
 
 TYPE_NAMES = {
     torch.bool: "u8",
@@ -25,8 +26,6 @@ ARITHMETIC_NAMES = {
 }
 # The guard's estimate is itself uncertain, so it acts at this share of the bound.
 GUARD_MARGIN = 0.85
-# Each program of the guard's probe takes about this many keys or more, which keeps its results small beside Q.
-PROBED_KEYS = 1024
 
 
 class Route(NamedTuple):
@@ -53,6 +52,15 @@ def is_broadcast(x: torch.Tensor) -> bool:
     return any(stride == 0 and size > 1 for size, stride in zip(x.shape, x.stride(), strict=True))
 
 
+def torch_is_safe(problem: Problem, base: Config) -> bool:
+    """Whether torch's fused kernels keep our promises on this call, overflow apart: nothing is hidden from any row."""
+    q, k, v, *_ = problem
+    is_plain = base.aligned and not (base.can_have_empty_rows or base.with_lse) and problem.options.scale > 0
+    is_regular = k.shape[1] == q.shape[1] and base.head_size == base.value_size and base.head_size % 8 == 0
+    fits = max(q.shape[:2]) < 2**16 and not any(is_broadcast(x) or span(x) >= 2**31 for x in (q, k, v))
+    return is_plain and is_regular and fits and not q.is_cpu  # the interpreter is there to run our kernels
+
+
 def choose_config(problem: Problem, gpu: Gpu, batch: int) -> Config:
     q, k, v, mask, q_lens, kv_lens, options = problem
     # Packed sequences are routed by their mean length.
@@ -76,12 +84,17 @@ def choose_config(problem: Problem, gpu: Gpu, batch: int) -> Config:
         aligned=all(rows_are_aligned(x, 8) for x in (q, k, v)),
         negative_scale=options.scale < 0,
     )
-    pv = settings.choose_arithmetic(options.precision, gpu, batch * q.shape[1], queries, keys, q.shape[3])
-    if pv == "exact":
+    heads = batch * q.shape[1]
+    choice = choose_kernel(options.precision, base, gpu, heads, queries, keys, torch_is_safe(problem, base))
+    if choice == "torch":
+        return settings.repair_settings(base, gpu)
+    if choice == "few keys":
+        return settings.few_keys_settings(base, gpu, keys)
+    if choice == "exact":
         return settings.exact_settings(base, gpu, queries, k.shape[2])
     hides_values = mask is not None or kv_lens is not None or (base.banded and (q_lens is not None or keys > queries))
     return settings.quantised_settings(
-        base, gpu, pv, q_is_plain=not is_broadcast(q), v_is_plain=not (hides_values or is_broadcast(v))
+        base, gpu, choice, q_is_plain=not is_broadcast(q), v_is_plain=not (hides_values or is_broadcast(v))
     )
 
 
@@ -113,8 +126,10 @@ def choose_route(problem: Problem, gpu: Gpu) -> Route:
         plan_batch=batch if mask_strides.batch or q_lens is not None or kv_lens is not None else 1,
         plan_heads=heads if mask_strides.head else 1,
         key_slots=key_slots,
-        tile_stride=settings.count_shares(gpu, batch * k.shape[1] * (2 - config.v_in_place), ceil_div(key_slots, batch)),
-        chunks=settings.count_shares(gpu, batch * heads, ceil_div(key_slots * config.block_n, batch * PROBED_KEYS)),
+        tile_stride=settings.count_shares(
+            gpu, batch * k.shape[1] * (2 - config.v_in_place), ceil_div(key_slots, batch)
+        ),
+        shares=settings.count_head_shares(config, gpu, batch * heads, queries, key_slots * config.block_n // batch),
         narrow_heads=settings.count_narrow_heads(gpu, batch * heads, queries) if can_narrow else 0,
     )
     return Route(config, sizes)

@@ -8,7 +8,8 @@ from functools import cache
 
 import torch
 
-from ..kernels.settings import Gpu, choose_arithmetic
+from ..kernels.settings import Gpu
+from .choice import eight_bit_arithmetic
 from .first_use import first_use_fault
 from .report import device_tally, logger
 from .routing import ARITHMETIC_NAMES
@@ -112,7 +113,7 @@ def describe_device(device: torch.device) -> str:
         return gpu
     lines = []
     for precision in ("auto", "fast"):
-        pv = choose_arithmetic(precision, gpu, heads=24, queries=16384, keys=16384, head_size=128)
+        pv = eight_bit_arithmetic(precision, gpu)
         checked = checked_gpu(device, pv, torch.bfloat16, 128)
         if isinstance(checked, str):
             lines.append(f"{precision}: {checked}")

@@ -93,7 +93,9 @@ def parse_mask(mask: object, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor |
     if mask.device != q.device:
         raise ValueError(f"attn_mask must be on q's device, {q.device}; got {mask.device}")
     scores = (*q.shape[:3], k.shape[2])
-    if mask.dim() > 4 or any(size != 1 and size != full for size, full in zip(mask.shape[::-1], scores[::-1], strict=False)):
+    if mask.dim() > 4 or any(
+        size != 1 and size != full for size, full in zip(mask.shape[::-1], scores[::-1], strict=False)
+    ):
         raise ValueError(
             f"attn_mask of shape {tuple(mask.shape)} does not broadcast to (batch, heads, queries, keys) = {scores}"
         )
@@ -123,7 +125,9 @@ def parse_lengths(name: str, lengths: Lengths, tokens: torch.Tensor) -> torch.Te
         return None
     counts = parse_counts(name, lengths, tokens.shape[2], tokens.device)
     if len(counts) != tokens.shape[0]:
-        raise ValueError(f"{name} must have one length for each of the {tokens.shape[0]} batch items; got {len(counts)}")
+        raise ValueError(
+            f"{name} must have one length for each of the {tokens.shape[0]} batch items; got {len(counts)}"
+        )
     return counts
 
 

@@ -9,24 +9,15 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..ops.attention import attention, autocast
+from ..ops.dispatch import PLAIN_TENSORS
 from ..ops.precision import parse_precision
-from ..ops.report import record_fallback
+from ..ops.report import note_fallback
 from ..ops.support import unserved_reason
 from .rebind import rebind
 
 # The built-in itself: `torch.nn.functional`'s name for it is a favourite target of other patches.
 TORCH_SDPA = torch._C._nn.scaled_dot_product_attention
 _MULTI_HEAD_ATTENTION: Any = torch.nn.functional.multi_head_attention_forward
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-
-
-def note_fallback(reason: str) -> None:
-    """`record_fallback` for code that torch.compile may trace, where it counts while tracing, not per call."""
-    record_fallback(reason)
-
-
-# What `torch.compiler.assume_constant_result` does, without importing the compiler and Triton with it.
-note_fallback._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _mode_is_active(class_name: str) -> bool:
@@ -47,7 +38,7 @@ def declined_reason(query: Tensor, key: Tensor, value: Tensor, attn_mask: object
     if dropout_p:
         return "the call asks for dropout"
     for argument in (query, key, value, attn_mask):
-        if argument is not None and type(argument) not in _PLAIN_TYPES:
+        if argument is not None and type(argument) not in PLAIN_TENSORS:
             return f"an argument is a {type(argument).__name__}, not a plain tensor"
     if query.is_nested:
         return "the inputs are nested tensors"

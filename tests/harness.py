@@ -8,6 +8,8 @@ from clearattn.ops.precision import ERROR_BOUNDS
 from clearattn.ops.reference import attention_by_definition, head_errors
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+SPELLINGS = {"bool": None, "-inf": -torch.inf, "-max": torch.finfo(torch.bfloat16).min, "-10000": -10000.0}
+JUNK = [torch.nan, torch.inf, 3e38]
 
 
 class Kernel(NamedTuple):
@@ -71,3 +73,24 @@ def check(kernel, q, k, v, attn_mask=None, layout="HND", guard_may_act=False, **
     allowed = ran.quantised_heads // 2 if kernel.precision == "fp8" else 0
     assert guard_may_act or ran.guarded_heads <= allowed, ran
     return out
+
+
+def spell(visible, spelling):
+    visible = visible.to(DEVICE)
+    return visible if spelling == "bool" else torch.where(visible, 0, SPELLINGS[spelling]).bfloat16()
+
+
+def key_mask(keys, *hidden_spans):
+    """One batch item for each span."""
+    visible = torch.ones(len(hidden_spans), 1, 1, keys, dtype=torch.bool)
+    for item, span in enumerate(hidden_spans):
+        visible[item, ..., span] = False
+    return visible
+
+
+def assert_junk_has_no_effect(kernel, q, k, v, hidden, mask=None, junk=JUNK, **options):
+    clean = check(kernel, q, k, v, mask, **options)
+    for value in junk:
+        for x in (k, v):
+            x.masked_fill_(hidden.to(DEVICE), value)
+        assert torch.equal(run(kernel, q, k, v, mask, **options)[0], clean)

@@ -15,6 +15,7 @@ import torch
 from clearattn.ops.hard_inputs import KINDS, hard_inputs, underflow_errors
 from clearattn.ops.precision import ERROR_BOUNDS
 from clearattn.ops.reference import attention_by_definition, head_errors, reference_attention
+from clearattn.ops.report import TORCH_IS_FASTER
 from clearattn.ops.trial import observe
 
 VARIANTS = {
@@ -44,7 +45,7 @@ def draw_sizes(rng, precision, on_gpu):
         return 1, 1, rng.choice((1, 2)), rng.randint(2, 150), rng.randint(2, 300)
     # `auto` and `fast` quantise only large calls, so they need more of those.
     if rng.random() < (0.6 if precision in ("auto", "fast") else 0.1):
-        return 1, 2, 8, rng.randint(2200, 4700), rng.randint(2200, 4700)
+        return 1, 2, 8, rng.randint(2200, 4700), rng.randint(3000, 6000)
     queries, keys = (round(2 ** rng.uniform(least, 11.5)) for least in (3, 4))
     return rng.randint(1, 2), 2, rng.choice((1, 2)), rng.choice((queries, keys)), keys
 
@@ -90,7 +91,8 @@ def broken_promise(x, precision):
     """What is wrong with the result for this draw, or None."""
     out, ran = observe(lambda: clearattn.attention(x.q, x.k, x.v, precision=precision, **x.masking))
     route = "" if precision in ("auto", "fast") else precision
-    if ran.fallbacks or not any(name.startswith(route) for name in ran.routes):
+    chose_torch = not route and list(ran.fallbacks) == [TORCH_IS_FASTER]
+    if not chose_torch and (ran.fallbacks or not any(name.startswith(route) for name in ran.routes)):
         return f"our kernel did not run: {ran}"
     reference = reference_attention(x.q, x.k, x.v, **x.masking)
     errors = head_errors(out, reference)
@@ -100,7 +102,7 @@ def broken_promise(x, precision):
     plain = attention_by_definition(x.q, x.k, x.v, dtype=torch.float32, **x.masking)[0].to(out.dtype)
     return (
         f"error {errors.max():.4g} (plain float32 attention: {head_errors(plain, reference).max():.2g}), "
-        f"{next(iter(ran.routes)).split()[0]} route, guard redid {ran.guarded_heads} of {ran.quantised_heads}"
+        f"{next(iter(ran.routes), 'torch').split()[0]} route, guard redid {ran.guarded_heads} of {ran.quantised_heads}"
     )
 
 

@@ -15,6 +15,7 @@ def imitate(monkeypatch):
 
     def set_target(target):
         monkeypatch.setenv("CLEARATTN_TARGET", target)
+        monkeypatch.setenv("DISABLE_MMA_V3", "1")  # or Hopper would run its own tensor instructions
         forget()
 
     yield set_target
@@ -59,7 +60,7 @@ def checked_addresses(monkeypatch):
 
     def checked(method, mask_place):
         def access(builder, pointers, *arguments):
-            used = pointers.data[numpy.broadcast_to(arguments[mask_place].data, pointers.data.shape)]
+            used = pointers.data[numpy.broadcast_to(arguments[mask_place].data.astype(bool), pointers.data.shape)]
             if used.size:
                 low, high = int(used.min()), int(used.max())
                 assert any(start <= low and high <= end for start, end in spans), "access outside every buffer"

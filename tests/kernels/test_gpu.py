@@ -25,10 +25,10 @@ def test_no_call_waits_for_the_gpu(kernel):
 
 def test_a_new_length_compiles_nothing(kernel):
     check(kernel, *make_qkv(1, 2, 300, 300, 64))
-    compiled = launch.loaded_kernel.cache_info().misses
+    compiled = len(launch.loaded_kernels)
     for batch, heads, queries, keys in [(1, 1, 256, 256), (3, 16, 1, 1024), (2, 5, 1001, 503)]:
         check(kernel, *make_qkv(batch, heads, queries, keys, 64, layout="NHD"), guard_may_act=queries == 1)
-    assert launch.loaded_kernel.cache_info().misses == compiled
+    assert len(launch.loaded_kernels) == compiled
 
 
 def test_a_cuda_graph_replays_on_new_values_guard_included(kernel):

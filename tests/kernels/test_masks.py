@@ -3,31 +3,18 @@
 import pytest
 import torch
 from clearattn.ops.reference import reference_attention
-from harness import DEVICE, assert_close, check, make_qkv, run
-
-SPELLINGS = {"bool": None, "-inf": -torch.inf, "-max": torch.finfo(torch.bfloat16).min, "-10000": -10000.0}
-JUNK = [torch.nan, torch.inf, 3e38]
-
-
-def spell(visible, spelling):
-    visible = visible.to(DEVICE)
-    return visible if spelling == "bool" else torch.where(visible, 0, SPELLINGS[spelling]).bfloat16()
-
-
-def key_mask(keys, *hidden_spans):
-    """One batch item for each span."""
-    visible = torch.ones(len(hidden_spans), 1, 1, keys, dtype=torch.bool)
-    for item, span in enumerate(hidden_spans):
-        visible[item, ..., span] = False
-    return visible
-
-
-def assert_junk_has_no_effect(kernel, q, k, v, hidden, mask=None, junk=JUNK, **options):
-    clean = check(kernel, q, k, v, mask, **options)
-    for value in junk:
-        for x in (k, v):
-            x.masked_fill_(hidden.to(DEVICE), value)
-        assert torch.equal(run(kernel, q, k, v, mask, **options)[0], clean)
+from harness import (
+    DEVICE,
+    JUNK,
+    SPELLINGS,
+    assert_close,
+    assert_junk_has_no_effect,
+    check,
+    key_mask,
+    make_qkv,
+    run,
+    spell,
+)
 
 
 @pytest.mark.parametrize("layout", ["HND", "NHD"])

@@ -73,3 +73,18 @@ def test_the_report_names_the_first_layer_to_receive_a_nan(kernel):
         assert out[0, 0, 8:].isfinite().all()
         q[0, 0, 7, 0] = torch.nan
     assert clearattn.report().first_nan_layer == "first"
+
+
+def test_one_lucky_probed_row_does_not_vouch_for_the_others(kernel):
+    """Each head puts the probe on other rows, so in some it meets a sharp row that happens to be right."""
+    q, k, v = hard_inputs({"huge-query-rows": 0.8}, (1, 16, 130, 64), (1, 16, 130, 64), torch.bfloat16, seed=1)
+    check(kernel, *(x.to(DEVICE) for x in (q, k, v)), guard_may_act=True)
+
+
+def test_a_sink_in_the_first_key_needs_no_guard(kernel):
+    q, k, v = make_qkv(1, 1, 100, 300, 128)
+    q[..., 0], k[..., 0] = 8, 0
+    k[:, :, 0] = 0
+    k[:, :, 0, 0] = 12
+    v[:, :, 0] /= 100
+    check(kernel, q, k, v)

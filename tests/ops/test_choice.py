@@ -1,0 +1,50 @@
+"""What `auto` and `fast` choose. No GPU is needed, since the choice is a pure function."""
+
+import pytest
+import torch
+from clearattn.kernels.settings import Gpu
+from clearattn.ops.routing import choose_route
+from clearattn.ops.validation import parse_batched
+
+HOPPER, RTX, RADEON = Gpu("sm90", 132, gluon=True), Gpu("sm89", 128), Gpu("gfx1100", 48)
+VIDEO, SMALL_IMAGE = (1, 12, 32760, 32760, 128), (1, 12, 1280, 1280, 128)
+
+
+def chosen(gpu, shape, precision="auto", **options):
+    batch, heads, queries, keys, size = shape
+    q, k = (torch.empty(batch, heads, tokens, size, dtype=torch.bfloat16, device="meta") for tokens in (queries, keys))
+    defaults = dict.fromkeys(("attn_mask", "scale", "kv_lens", "q_lens", "window"))
+    defaults |= {"is_causal": False, "return_lse": False, "layout": "HND", "precision": precision}
+    config = choose_route(parse_batched(q, k, k, **defaults | options), gpu).config
+    return "torch" if config.after_torch else config.pv
+
+
+@pytest.mark.parametrize(
+    ("gpu", "auto", "fast"), [(HOPPER, "bf16", "fp8"), (RTX, "int8", "int8"), (RADEON, "bf16", "bf16")]
+)
+def test_long_sequences_are_quantised_and_short_ones_are_not(gpu, auto, fast):
+    assert (chosen(gpu, VIDEO), chosen(gpu, VIDEO, "fast")) == (auto, fast)
+    assert chosen(gpu, (512, 20, 12, 12, 128), "fast") == chosen(gpu, (2, 20, 1024, 77, 64), "fast") == "exact"
+
+
+@pytest.mark.parametrize("gpu", [HOPPER, RTX])
+def test_a_named_arithmetic_is_never_left_to_torch(gpu):
+    assert chosen(gpu, SMALL_IMAGE) == "torch"
+    assert "torch" not in {chosen(gpu, SMALL_IMAGE, precision) for precision in ("exact", "int8", "fp8")}
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"attn_mask": torch.empty(1280, dtype=torch.bool, device="meta")},
+        {"is_causal": True},
+        {"kv_lens": [9]},
+        {"q_lens": [9]},
+        {"window": 9},
+        {"return_lse": True},
+        {"scale": -1.0},
+    ],
+    ids=lambda option: next(iter(option)),
+)
+def test_torch_gets_no_call_in_which_it_could_break_a_promise(option):
+    assert chosen(HOPPER, SMALL_IMAGE, **option) == "exact"
