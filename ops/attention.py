@@ -8,7 +8,7 @@ from .dispatch import KernelCall, Result, cached_call, fingerprint, remember, re
 from .problem import Problem
 from .reference import Window
 from .traced import trace_call
-from .validation import Lengths, parse_batched, parse_layout, parse_packed
+from .validation import Lengths, check_label, parse_batched, parse_layout, parse_packed
 
 
 def attention(
@@ -41,6 +41,7 @@ def attention(
         return_lse: also return the natural log-sum-exp of each row's logits, as float32 (batch, heads, queries).
         label: the name under which the report mentions this call if it receives a NaN.
     """
+    check_label(label)
     if torch._C._is_any_autocast_enabled():
         q, k, v = autocast(q), autocast(k), autocast(v)
     key = None
@@ -89,6 +90,7 @@ def attention_varlen(
     find each sequence's length themselves, so the result never depends on `max_seqlen_q` and `max_seqlen_k`. The
     log-sum-exp is (heads, tokens).
     """
+    check_label(label)
     if torch._C._is_any_autocast_enabled():
         q, k, v = autocast(q), autocast(k), autocast(v)
     problem = parse_packed(q, k, v, cu_seqlens_q, cu_seqlens_k, is_causal, scale, window, precision, return_lse)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -25,16 +26,26 @@ def parse_layout(layout: object) -> str:
     return name
 
 
+def is_whole(number: object) -> bool:
+    return isinstance(number, Integral) and not isinstance(number, bool)
+
+
+def check_label(label: object) -> None:
+    if not isinstance(label, str):
+        raise TypeError(f"label must be text; got {type(label).__name__}")
+
+
 def parse_band(window: Any, is_causal: object) -> tuple[int | None, int | None]:
     """How far before and after its own position a query sees."""
     if not isinstance(is_causal, bool | int):
         raise TypeError(f"is_causal must be True or False; got {is_causal!r}")
     sides = tuple(window) if isinstance(window, tuple | list) else (window, window)
-    if len(sides) != 2 or not all(side is None or (type(side) is int and side >= 0) for side in sides):
+    if len(sides) != 2 or not all(side is None or (is_whole(side) and side >= 0) for side in sides):
         raise ValueError(
             f"window must be a count of keys from 0 up, or a (left, right) pair with None for no limit; got {window!r}"
         )
-    return sides[0], 0 if is_causal else sides[1]
+    left, right = (None if side is None else int(side) for side in sides)
+    return left, 0 if is_causal else right
 
 
 def parse_scale(scale: object, head_size: int) -> float:
@@ -105,6 +116,7 @@ def parse_mask(mask: object, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor |
 def parse_counts(name: str, counts: Any, limit: int, device: torch.device, cumulative: bool = False) -> torch.Tensor:
     """Whole numbers as an int32 vector on `device`. Those already on a GPU are not read; the kernels clamp them."""
     if not isinstance(counts, torch.Tensor):
+        counts = counts.tolist() if hasattr(counts, "tolist") else counts
         if not isinstance(counts, list | tuple) or not all(hasattr(count, "__index__") for count in counts):
             raise TypeError(f"{name} must be a tensor or list of whole numbers; got {counts!r}")
         counts = torch.tensor(counts, dtype=torch.int64)

@@ -1,6 +1,7 @@
 """Bad input raises an error that starts with the argument's name; untidy input gives the clean result."""
 
 import clearattn
+import numpy
 import pytest
 import torch
 from harness import DEVICE
@@ -32,6 +33,7 @@ BAD_OPTIONS = [
     ("window", (3, -1), "None for no limit"),
     ("window", (1, 2, 3), "pair"),
     ("window", 2.5, "2.5"),
+    ("label", [1], "text"),
 ]
 BAD_BATCHED = [
     ("q", None, "a tensor"),
@@ -121,6 +123,7 @@ def test_fp8_on_a_gpu_without_it(monkeypatch, first_call):
     [
         ({"precision": " Exact ", "layout": "hnd "}, {"precision": "exact"}),
         ({"window": [2, 2], "scale": 1}, {"window": 2, "scale": 1.0}),
+        ({"window": numpy.int64(2), "kv_lens": numpy.array([3, 2])}, {"window": 2, "kv_lens": [3, 2]}),
         ({"is_causal": 1}, {"window": (None, 0)}),
         ({"kv_lens": (3, 7)}, {"kv_lens": torch.tensor([3, 7], dtype=torch.int32, device=DEVICE)}),
         ({"kv_lens": torch.tensor([3, 0, 7, 0])[::2]}, {"kv_lens": [3, 7]}),
