@@ -11,12 +11,13 @@ import skimage.data
 import torch
 import transformers
 from clearattn.ops.precision import ERROR_BOUNDS
+from clearattn.ops.report import TORCH_IS_FASTER
 
 PIXELS = 896 if torch.cuda.is_available() else 112
 # The astronaut is enlarged to 896 pixels; the retina was taken at more.
 CASES = [("astronaut", "int8")] + [
     pytest.param(*case, marks=pytest.mark.gpu)
-    for case in [("astronaut", "exact"), ("astronaut", "auto"), ("astronaut", "fp8"), ("retina", "auto")]
+    for case in [("astronaut", "exact"), ("astronaut", "auto"), ("astronaut", "fp8"), ("retina", "int8")]
 ]
 
 
@@ -47,7 +48,8 @@ def test_features_match_stock_attention(subject, precision, dinov2, device):
     report = clearattn.report()
     print(f"\nDINOv2, {subject}, {precision}: error {error:.4f}, mean cosine {cosine:.5f}\n{report}")
 
-    assert report.calls.total() == model.config.num_hidden_layers and not report.fallbacks
+    chose_torch = report.fallbacks.pop(TORCH_IS_FASTER, 0) if precision == "auto" else 0
+    assert report.calls.total() + chose_torch == model.config.num_hidden_layers and not report.fallbacks
     assert precision == "auto" or all(route.startswith(precision) for route in report.routes)
     assert report.guarded_heads <= report.quantised_heads / 2
     assert error < ERROR_BOUNDS[precision]

@@ -5,6 +5,7 @@ import pytest
 import torch
 from clearattn.cli.model_steps import flux_step, wan_step
 from clearattn.ops.precision import ERROR_BOUNDS
+from clearattn.ops.report import TORCH_IS_FASTER
 from small_models import relative_error
 
 pytestmark = pytest.mark.gpu
@@ -45,7 +46,9 @@ def test_blocks_match_stock_on_the_8_bit_kernels(family, precision, device):
     print(f"\n{step.name}, {precision}:", *(f"{name} {error:.4f}" for name, error in errors.items()), report, sep="\n")
 
     assert len(errors) == 3 and all(error < ERROR_BOUNDS[precision] for error in errors.values())
-    assert report.calls.total() == 2 and not report.fallbacks
+    # Wan's second call is cross attention, which `auto` may leave to torch.
+    chose_torch = report.fallbacks.pop(TORCH_IS_FASTER, 0) if (family, precision) == ("wan", "auto") else 0
+    assert report.calls.total() + chose_torch == 2 and not report.fallbacks
     self_attention_routes = [route for route, shape in report.calls if shape.keys == step.tokens]
     assert self_attention_routes and all(route.startswith(("int8", "fp8")) for route in self_attention_routes)
     assert report.guarded_heads <= report.quantised_heads / 10
