@@ -1,15 +1,54 @@
-"""Follow torch's attention, and redo what it cannot compute: scores or sums of values that overflow."""
+"""Follow torch's attention, and redo what it cannot compute: results that overflow, vanish or nearly cancel."""
 
 import triton
 import triton.language as tl
 
 from .arguments import Buffers, Sizes
 from .exact import attend_exactly
-from .heads import load_output, load_values, open_share, share_of
+from .heads import Head, load_output, load_values, open_share, share_of
 from .numerics import await_previous_kernel, is_finite, larger, largest_size, widen
 
 SCANNED_ROWS = tl.constexpr(512)
 SCANNED_CHANNELS = tl.constexpr(16)
+# Sizes from the inverse of this up to it have squares that float32 can sum, and nothing is flushed to zero.
+RANGE = tl.constexpr(2.0**50)
+# Of the energy that averaging random values would leave. Below it, weights rounded to bfloat16 cost over 1%.
+CANCELLED_ENERGY = tl.constexpr(0.02)
+
+
+@triton.jit
+def scan_rows(
+    buffers: Buffers, sizes: Sizes, at: Head, first_row: tl.tensor, end_row: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    """The rows' mean energy in the first channels; NaN if one of them is spoilt.
+
+    A score that overflows spoils its whole row, with NaN or with zeros, so a few channels show it.
+    """
+    energies = tl.zeros([SCANNED_ROWS], tl.float32)
+    for start in range(first_row, end_row, SCANNED_ROWS):
+        rows = start + tl.arange(0, SCANNED_ROWS)
+        out = widen(load_output(buffers, sizes, at, rows, tl.arange(0, SCANNED_CHANNELS), rows < end_row, C))
+        energy = tl.sum(out * out, 1)
+        energies += tl.where((rows >= end_row) | (is_finite(energy) & (energy > 1 / RANGE**2)), energy, float("nan"))
+    return tl.sum(energies, 0) / (end_row - first_row)
+
+
+@triton.jit
+def scan_values(
+    buffers: Buffers, sizes: Sizes, at: Head, share: tl.tensor, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The largest size in a share of the values, and their mean energy in the first channels."""
+    KEYS: tl.constexpr = 16384 // C.block_v
+    first_key, end_key = share_of(sizes, share, at.k_len, 1)
+    largest = tl.zeros([], tl.float32)
+    energies = tl.zeros([C.block_v], tl.float32)
+    for start in range(first_key, end_key, KEYS):
+        steps = tl.arange(0, KEYS)
+        v = widen(load_values(buffers, sizes, at, start, steps, start + steps < end_key, C))
+        largest = larger(largest, largest_size(v, None))
+        if start == first_key:
+            energies = tl.sum(v * v, 0) / tl.minimum(end_key - start, KEYS)
+    return largest, tl.sum(tl.where(tl.arange(0, C.block_v) < SCANNED_CHANNELS, energies, 0.0), 0)
 
 
 @triton.jit
@@ -17,28 +56,13 @@ def repair_rows(buffers: Buffers, sizes: Sizes, layer: tl.int32, C: tl.constexpr
     """Check one share of a head's values and rows."""
     at, share = open_share(buffers, sizes, C)
     await_previous_kernel(C)
-
-    # A score that overflows spoils its whole row, with NaN or with zeros, so a few channels show it.
     first_row, end_row = share_of(sizes, share, at.q_len, C.block_m)
-    spoilt = tl.zeros([SCANNED_ROWS], tl.int32)
-    for start in range(first_row, end_row, SCANNED_ROWS):
-        rows = start + tl.arange(0, SCANNED_ROWS)
-        size = largest_size(
-            widen(load_output(buffers, sizes, at, rows, tl.arange(0, SCANNED_CHANNELS), rows < end_row, C)), 1
-        )
-        spoilt |= ((rows < end_row) & ~(is_finite(size) & (size > 0))).to(tl.int32)
-
-    SCANNED_KEYS: tl.constexpr = 16384 // C.block_v
-    first_key, end_key = share_of(sizes, share, at.k_len, 1)
-    largest = tl.zeros([], tl.float32)
-    for start in range(first_key, end_key, SCANNED_KEYS):
-        steps = tl.arange(0, SCANNED_KEYS)
-        v = load_values(buffers, sizes, at, start, steps, start + steps < end_key, C)
-        largest = larger(largest, largest_size(widen(v), None))
+    energy = scan_rows(buffers, sizes, at, first_row, end_row, C)
+    largest, value_energy = scan_values(buffers, sizes, at, share, C)
 
     # Values this large can overflow in any row. Those that are not finite only need reporting, which a redo does.
-    HUGE: tl.constexpr = 60000.0 if C.dtype == "fp16" else 2.0**80
-    is_huge = is_finite(largest) & (largest >= HUGE)
-    if is_huge | ~is_finite(largest) | (tl.max(spoilt, 0) != 0):
+    is_huge = is_finite(largest) & (largest >= (60000.0 if C.dtype == "fp16" else RANGE))
+    is_sound = is_finite(largest) & (energy * at.k_len >= value_energy * CANCELLED_ENERGY)
+    if is_huge | ~is_sound:
         for start in range(tl.where(is_huge, 0, first_row), tl.where(is_huge, at.q_len, end_row), C.block_m):
             attend_exactly(buffers, sizes, at, start, layer, C)

@@ -42,6 +42,13 @@ def test_overflow_is_repaired(kind, dtype):
     assert head_errors(clearattn.attention(q, k, v), reference_attention(q, k, v)).max() <= ERROR_BOUNDS["auto"]
 
 
+@pytest.mark.parametrize("recipe", [{"near-flat": 1, "centred-values": 1}, {"smallest-values": 0.5}], ids=str)
+def test_results_that_cancel_or_vanish_are_repaired(recipe):
+    inputs = hard_inputs(recipe, (1, 1, 150, 64), (1, 1, 1000, 64), torch.bfloat16, seed=0)
+    q, k, v = (x.to(DEVICE) for x in inputs)
+    assert head_errors(clearattn.attention(q, k, v), reference_attention(q, k, v)).max() <= ERROR_BOUNDS["auto"]
+
+
 def test_a_nan_stays_and_is_reported():
     q, k, v = make_qkv(1, 1, 150, 200, 64)
     v[0, 0, 170, 40] = torch.nan
