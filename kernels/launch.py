@@ -5,8 +5,10 @@ types follow from its `Config` alone, so the same code compiles it for any GPU, 
 """
 
 import hashlib
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -97,6 +99,22 @@ def compile_kernel(kernel: Any, config: Config, target: GPUTarget) -> CompiledKe
     return triton.compile(source, target=target, options=options)
 
 
+_assembler_lock = threading.Lock()
+
+
+@contextmanager
+def sound_assembler(target: GPUTarget) -> Iterator[None]:
+    """Compile for Hopper with the newer of Triton's two assemblers where the usual one, ptxas 12.8, would serve.
+
+    That one builds some matrix descriptors from registers that it never set, which gives wrong numbers or a crash.
+    """
+    tools = triton.knobs.nvidia
+    with _assembler_lock, tools.scope():
+        if target.arch == 90 and tuple(map(int, tools.ptxas.version.split("."))) < (12, 9):
+            tools.ptxas = tools.ptxas_blackwell.path
+        yield
+
+
 loaded_kernels: dict[tuple[Any, Config, torch.device], CompiledKernel] = {}
 
 
@@ -105,9 +123,10 @@ def load_kernels(wanted: list[tuple[Any, Config]], device: torch.device) -> None
     missing = [entry for entry in wanted if (*entry, device) not in loaded_kernels]
     if INTERPRETED.value or not missing:
         return
-    with torch.cuda.device(device), ThreadPoolExecutor(len(missing)) as threads:
+    with torch.cuda.device(device):
         target = triton.runtime.driver.active.get_current_target()
-        jobs = {(kernel, config): threads.submit(compile_kernel, kernel, config, target) for kernel, config in missing}
+        with sound_assembler(target), ThreadPoolExecutor(len(missing)) as threads:
+            jobs = {entry: threads.submit(compile_kernel, *entry, target) for entry in missing}
         for (kernel, config), job in jobs.items():
             compiled = job.result()
             compiled[1, 1, 1]  # loads it

@@ -49,3 +49,7 @@ def test_every_setting_compiles_and_fits(compile_for, arch, features):
 @pytest.mark.parametrize("features", ["key-mask", "packed"])
 def test_the_hopper_kernel_compiles_with_its_features(compile_for, features):
     assert compile_for("sm90", features, "--only", "hopper") == {"hopper_attention"}
+
+
+def test_a_loop_that_ptxas_12_8_miscompiles_is_assembled_soundly(compile_for):
+    assert compile_for("sm90", "strided", "--only", "portable_attention bf16", "--head-sizes", "64")

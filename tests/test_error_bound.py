@@ -124,5 +124,7 @@ def test_every_head_is_within_the_bound(precision, variant, device):
             raise AssertionError("\n".join([*failures, f"{name}: raised {type(error).__name__}"])) from error
     if failures:
         pytest.fail("\n".join([f"{len(failures)} of {count} draws broke the promise", *failures]), pytrace=False)
-    if on_gpu and count >= 20 and precision != "exact":
+    # On data-centre GPUs `auto` and `fast` keep calls with a mask for each row in 16 bits at every size.
+    may_never_quantise = precision == "exact" or (precision in ("auto", "fast") and VARIANTS[variant][2] == "bias")
+    if on_gpu and count >= 20 and not may_never_quantise:
         assert clearattn.report().quantised_heads, "no draw was large enough to run in 8 bits"

@@ -1,15 +1,17 @@
 """Compile the kernels for a GPU that need not be present: python tests/tools/compile_targets.py sm89 row-bias
 
 Problems of many sizes go through the real routing, and each distinct launch setting is compiled once, for the widest
-head that gets it. The exit status is 1 if one fails to compile or needs more shared memory than the GPU has.
+head that gets it. The exit status is 1 if one fails to compile, is miscompiled in a known way, or needs more shared
+memory than the GPU has.
 """
 
 import argparse
+import re
 import sys
 from itertools import product
 
 import torch
-from clearattn.kernels.launch import compile_kernel
+from clearattn.kernels.launch import compile_kernel, sound_assembler
 from clearattn.kernels.pipeline import list_launches
 from clearattn.kernels.settings import Gpu
 from clearattn.ops.precision import PRECISIONS
@@ -28,6 +30,7 @@ FEATURES = {
     "key-mask": {"mask": torch.bool, "dtype": torch.float16, "return_lse": True},
     "causal-bias": {"mask": torch.bfloat16, "is_causal": True},
     "window": {"window": (9, 5), "lengths": True, "scale": -0.1, "strided": True},
+    "strided": {"strided": True},
     "packed": {"packed": True, "is_causal": True, "dtype": torch.float16, "return_lse": True},
 }
 
@@ -48,12 +51,12 @@ def make_problem(precision, queries, keys, head_size, features):
     return parse_batched(q, k, k, mask, layout="NHD", kv_lens=lengths, q_lens=lengths, **options)
 
 
-def distinct_launches(gpu, feature_name):
+def distinct_launches(gpu, feature_name, head_sizes):
     """Each launch setting's description, with a kernel and configuration that have it."""
     launches = {}
     precisions = [name for name in PRECISIONS if name != "fp8" or gpu.has_fp8]
     # Plain problems come last, for the settings that the chosen features never get.
-    for name, size, keys, precision in product((feature_name, "plain"), HEAD_SIZES, LENGTHS, precisions):
+    for name, size, keys, precision in product((feature_name, "plain"), head_sizes, LENGTHS, precisions):
         for queries in (keys, 4096):
             route = choose_route(make_problem(precision, queries, keys, size, FEATURES[name]), gpu)
             for kernel, c, _ in list_launches(*route, gpu):
@@ -63,12 +66,24 @@ def distinct_launches(gpu, feature_name):
     return launches
 
 
+def adds_to_an_unset_register(sass):
+    """The mark of ptxas 12.8's fault on Hopper: a uniform register whose first mention is as an addend."""
+    return any(
+        not re.search(rf"\b{match[1]}\b", sass[: match.start()])
+        for match in re.finditer(r"UIADD3 UR\d+, UP\d, (UR\d*[02468]), 0x", sass)
+    )
+
+
 def verdict(kernel, config, gpu):
     target = GPUTarget("hip", gpu.arch, 32) if gpu.is_amd else GPUTarget("cuda", gpu.capability, 32)
     try:
-        needs = compile_kernel(kernel, config, target).metadata
+        with sound_assembler(target):
+            compiled = compile_kernel(kernel, config, target)
     except Exception as error:
         return f"FAILED to compile: {type(error).__name__}: {str(error)[-600:]}"
+    if gpu.arch == "sm90" and adds_to_an_unset_register(compiled.asm["sass"]):
+        return "FAILED: the assembler reads a register that it never set"
+    needs = compiled.metadata
     if (getattr(needs, "tmem_size", 0) or 0) > TENSOR_MEMORY_COLUMNS:
         return f"FAILED with {needs.tmem_size} of {TENSOR_MEMORY_COLUMNS} columns of tensor memory"
     fits = needs.shared <= gpu.shared_memory
@@ -80,10 +95,11 @@ def main():
     parser.add_argument("arch", help="such as sm89, or gfx1100 for RDNA3")
     parser.add_argument("features", choices=FEATURES)
     parser.add_argument("--only", default="", help="compile only the settings whose description starts with this")
+    parser.add_argument("--head-sizes", type=int, nargs="+", default=HEAD_SIZES)
     args = parser.parse_args()
     gpu = Gpu(args.arch, processors=128, gluon=args.arch == "sm90")
     failed = False
-    for setting, (kernel, config, features) in distinct_launches(gpu, args.features).items():
+    for setting, (kernel, config, features) in distinct_launches(gpu, args.features, args.head_sizes).items():
         if setting.startswith(args.only):
             # Printed first, as a compiler can abort the process.
             print(f"{setting}, head size {config.head_size}, {features}: ", end="", flush=True)
