@@ -1,6 +1,6 @@
 """The slow pass that redoes a block of rows when the 16-bit loop's result cannot be trusted.
 
-It survives products past float32's range, keeps a NaN value from the rows that do not see it, and carries the
+It takes huge scores in float64, keeps a NaN value from the rows that do not see it, and carries the
 weights in two 16-bit halves, for outputs that nearly cancel.
 """
 
@@ -13,18 +13,31 @@ from .masks import Schedule, best_bias, key_is_used, masked_logits, row_has_keys
 from .numerics import INF, LN_2, LOG2_E, any_of, dot16, is_finite, largest_size, narrow, widen
 
 STEP = tl.constexpr(16)
+WIDE_LOGIT = tl.constexpr(2.0**14)  # from here up, float32's rounding of a logit shows in its weight
 FIRST_NAN_LAYER = tl.constexpr(2)  # its place in the tally
 
 
 @triton.jit
-def shrink_rows(q: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Rows scaled by powers of two to below 2**-9, where no product with a key overflows, and the float64 undoing."""
-    exponent = tl.maximum((largest_size(widen(q), 1).to(tl.int32, bitcast=True) >> 23) - 117, 0)
-    # In two halves, as the whole factor can be too small for a float32.
-    half = (exponent + 1) // 2
-    factor = ((127 - half) << 23).to(tl.float32, bitcast=True)[:, None]
-    undo = ((1023 + 2 * half).to(tl.int64) << 52).to(tl.float64, bitcast=True)
-    return narrow(widen(q) * factor * factor, q.dtype), undo
+def widen_scores(
+    buffers: Buffers,
+    sizes: Sizes,
+    at: Head,
+    rows: tl.tensor,
+    keys: tl.tensor,
+    used: tl.tensor,
+    scores: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """`scores` in float64. Huge ones are summed afresh, so that none overflows and no two tie by rounding."""
+    are_small = largest_size(scores, None) * tl.abs(sizes.scale) < WIDE_LOGIT
+    scores = tl.where(are_small, scores, 0.0).to(tl.float64)
+    q_row = buffers.q + at.batch * sizes.q.batch + at.head * sizes.q.head + (at.q_start + rows) * sizes.q.token
+    k_row = buffers.k + at.batch * sizes.k.batch + at.kv_head * sizes.k.head + (at.k_start + keys) * sizes.k.token
+    for channel in tl.range(tl.where(are_small, 0, C.head_size), num_stages=1):
+        q = widen(tl.load(q_row + channel * sizes.q.channel, rows < at.q_len, 0.0)).to(tl.float64)
+        k = widen(tl.load(k_row + channel * sizes.k.channel, used, 0.0)).to(tl.float64)
+        scores += q[:, None] * k[None, :]
+    return scores
 
 
 @triton.jit
@@ -53,9 +66,6 @@ def attend_rows(
     LARGEST: tl.constexpr = 65504.0 if C.dtype == "fp16" else 3.3895313892515355e38
     q = load_queries(buffers, sizes, at, rows, C)
     gain = tl.full([ROWS], LOG2_E, tl.float64) * sizes.scale
-    if C.dtype == "bf16":
-        q, undo = shrink_rows(q)
-        gain *= undo
     mean = tl.zeros([ROWS, C.block_v], tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     peak = tl.full([ROWS], -INF, tl.float64)
@@ -69,7 +79,8 @@ def attend_rows(
         steps = tl.arange(0, STEP)
         keys = first + steps
         used = key_is_used(buffers, sizes, at, keys, C)
-        scores = dot16(q, tl.trans(load_keys(buffers, sizes, at, first, steps, used, C))).to(tl.float64)
+        scores = dot16(q, tl.trans(load_keys(buffers, sizes, at, first, steps, used, C)))
+        scores = widen_scores(buffers, sizes, at, rows, keys, used, scores, C)
         logits, visible = masked_logits(buffers, sizes, at, rows[:, None], keys[None, :], scores, gain[:, None], C)
 
         new_peak = tl.maximum(peak, tl.max(logits, 1))

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from .arguments import Buffers, Sizes
-from .careful import attend_carefully
+from .careful import WIDE_LOGIT, attend_carefully
 from .heads import Head, clamp, load_keys, load_queries, load_values, locate_rows, store_lse, store_output
 from .masks import Schedule, best_bias, key_is_used, masked_logits, row_has_keys, schedule_tiles, scheduled_tile
 from .numerics import INF, LN_2, LOG2_E, dot16, narrow, widen
@@ -112,7 +112,7 @@ def store_rows(
     # Overflow, NaN and cancellation all show here, and are rare, so the loops never have to look for them.
     energy = tl.sum(out * out, 1)
     ceiling: tl.constexpr = 65504.0**2 if C.dtype == "fp16" else 1e38
-    sound = (energy <= ceiling) & (sums.total >= 2.0**FP16_CEILING / 2) & (tl.abs(sums.peak) < 2.0**16)
+    sound = (energy <= ceiling) & (sums.total >= 2.0**FP16_CEILING / 2) & (tl.abs(sums.peak) < WIDE_LOGIT)
     spread = 1 - 2.0**FP16_CEILING / sums.total
     return tl.where(has_keys, tl.where(sound, energy - spread * spread * level * CANCELLED_ENERGY, -INF), -energy)
 

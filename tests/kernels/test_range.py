@@ -43,6 +43,12 @@ def test_hard_inputs_stay_within_the_bound(kernel, kind, dtype):
     check(kernel, *(x.to(DEVICE) for x in inputs), guard_may_act=True)
 
 
+def test_huge_scores_that_tie_in_float32_are_told_apart(kernel):
+    q, k, v = make_qkv(1, 1, 40, 40, 64)
+    q[..., 0] = k[..., 0] = 2**15  # adds 2**30 to every score, which leaves float32 nothing of the rest
+    check(kernel, q, k, v, guard_may_act=True)
+
+
 def test_the_guard_redoes_only_the_head_that_needs_it(kernel):
     if kernel.precision == "exact":
         pytest.skip("16-bit attention has no guard")
