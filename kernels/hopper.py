@@ -21,7 +21,7 @@ from .heads import Head, locate_rows, store_output
 from .masks import Schedule, masked_logits, schedule_tiles, scheduled_tile
 from .numerics import LN_2, admit_next_kernel, await_previous_kernel, instruct
 from .portable import Sums8, balance_queries, close_rows
-from .quantise import ROTATION, hadamard, quantise_queries
+from .quantise import ROTATION, quantise_queries, query_rotation, stack_blocks, unstack_blocks
 from .softmax import LINEAR_EXP2_EXCESS, LOWEST, first_unit, in_operand_order, weigh_linearly, weigh_scores
 
 GROUPS = gl.constexpr(3)
@@ -152,20 +152,16 @@ def quantise_rows(
     buffers: Buffers, sizes: Sizes, shared: Shared, at: Head, GROUP: gl.constexpr, C: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     """Turn the group's 16-bit queries into INT8 in shared memory; returns their gains and removed logits."""
-    BLOCKS: gl.constexpr = C.block_d // ROTATION
     turned: gl.constexpr = accumulator_layout(ROTATION, 16)
     operand: gl.constexpr = gl.DotOperandLayout(0, turned, 2)
     row_layout: gl.constexpr = gl.SliceLayout(1, accumulator_layout(C.block_n, 8))
     q = as_matrix(shared.q.index(GROUP)).load(operand)
     q, removed = balance_queries(buffers, sizes, at, q, gl.arange(0, C.block_d, gl.SliceLayout(0, operand)))
-    # Stacking the column blocks only renames registers.
-    q = q.reshape(ROWS, BLOCKS, ROTATION).permute(1, 0, 2).reshape(BLOCKS * ROWS, ROTATION)
-    q = gl.convert_layout(q, operand, assert_trivial=True)
+    q = gl.convert_layout(stack_blocks(q), operand, assert_trivial=True)
     q = warpgroup_mma(q, shared.rotation, gl.zeros(q.shape, gl.float32, turned), use_acc=False)
     sync_group()
     mbarrier.arrive(shared.q_free.index(GROUP))
-    q = q.reshape(BLOCKS, ROWS, ROTATION).permute(1, 0, 2).reshape(ROWS, C.block_d)
-    codes, gain = quantise_queries(in_operand_order(q), sizes.scale)
+    codes, gain = quantise_queries(in_operand_order(unstack_blocks(q, ROWS)), sizes.scale)
     shared.q_codes.index(GROUP).store(codes)
     fence_async_shared()
     sync_group()
@@ -336,10 +332,8 @@ def hopper_attention(
     C: gl.constexpr,
 ) -> None:
     plain: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [4, 1], [1, 0])
-    # The rotation's columns are ordered so that `in_operand_order` leaves Q's channels in K's order.
     columns = gl.arange(0, ROTATION, gl.SliceLayout(0, plain))
-    columns = (columns & 17) + (columns & 6) * 2 + (columns & 8) // 4
-    rotation = hadamard(gl.arange(0, ROTATION, gl.SliceLayout(1, plain)), columns).to(q_desc.dtype)
+    rotation = query_rotation(gl.arange(0, ROTATION, gl.SliceLayout(1, plain)), columns).to(q_desc.dtype)
     codes_layout: gl.constexpr = gl.NVMMASharedLayout(C.block_d, 8)
     # FP8's 1.0 is given as bits: ptxas miscompiles a cast of the constant.
     one = gl.full([8, 128], 0x38, gl.int8, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))

@@ -12,6 +12,7 @@ from . import constants
 from .arguments import Buffers, Sizes
 from .heads import Head
 from .numerics import LOG2_E, dot16, largest_size, narrow
+from .softmax import in_operand_order
 
 ROTATION = tl.constexpr(32)  # channels turned together; turning all 128 measured no better on real heads
 STATS_FIELDS = tl.constexpr(constants.STATS_FIELDS)
@@ -48,9 +49,28 @@ def hadamard(rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def rotate(x: tl.tensor) -> tl.tensor:
-    turn = narrow(hadamard(tl.arange(0, ROTATION), tl.arange(0, ROTATION)), x.dtype)
-    return dot16(x.reshape(x.numel // ROTATION, ROTATION), turn).reshape(x.shape)
+def query_rotation(rows: tl.tensor, places: tl.tensor) -> tl.tensor:
+    """`hadamard`, with its columns ordered so that `in_operand_order` leaves Q's channels in K's order."""
+    return hadamard(rows, (places & 17) + (places & 6) * 2 + (places & 8) // 4)
+
+
+@triton.jit
+def stack_blocks(x: tl.tensor) -> tl.tensor:
+    """Each `ROTATION` columns below the last. A row stays with its threads, so this only renames registers."""
+    BLOCKS: tl.constexpr = x.shape[1] // ROTATION
+    return x.reshape(x.shape[0], BLOCKS, ROTATION).permute(1, 0, 2).reshape(BLOCKS * x.shape[0], ROTATION)
+
+
+@triton.jit
+def unstack_blocks(x: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    BLOCKS: tl.constexpr = x.shape[0] // ROWS
+    return x.reshape(BLOCKS, ROWS, ROTATION).permute(1, 0, 2).reshape(ROWS, BLOCKS * ROTATION)
+
+
+@triton.jit
+def rotate_queries(q: tl.tensor) -> tl.tensor:
+    turn = narrow(query_rotation(tl.arange(0, ROTATION), tl.arange(0, ROTATION)), q.dtype)
+    return in_operand_order(unstack_blocks(dot16(stack_blocks(q), turn), q.shape[0]))
 
 
 @triton.jit

@@ -10,7 +10,7 @@ KIB = 1024
 # Each program of the guard's probe takes about this many keys or more, which keeps its results small beside Q.
 PROBED_KEYS = 1024
 # A program that holds its keys takes at most about this many blocks of rows, so that uneven heads even out.
-STREAMED_BLOCKS = 16
+STREAMED_BLOCKS = 64
 HELD_KEYS = 128
 
 
@@ -92,9 +92,9 @@ def exact_settings(base: Config, gpu: Gpu, queries: int, keys: int) -> Config:
 
 def few_keys_settings(base: Config, gpu: Gpu, keys: int) -> Config:
     if max(base.block_d, base.block_v) <= 64:
-        block_m, block_n, warps, stages = 64, 64, 4, 2
+        block_m, block_n, warps, stages = 64, 64, 4, 2 + (gpu.capability == 90)
     else:
-        block_m, block_n, warps, stages = (128, 64, 8, 2) if gpu.is_roomy else (128, 32, 8, 1)
+        block_m, block_n, warps, stages = (128, 64, 8, 2 + (gpu.capability == 90)) if gpu.is_roomy else (128, 32, 8, 1)
     return replace(tiled(base, gpu, block_m, block_n, warps, stages), held_keys=padded(min(keys, HELD_KEYS), 32))
 
 
@@ -128,12 +128,13 @@ def quantised_settings(base: Config, gpu: Gpu, pv: str, q_is_plain: bool, v_is_p
         block_m, block_n, warps, stages = 128, 128, 8, 3
     else:
         block_m, block_n, warps, stages = 128, 64, 8 if width == 128 else 4, 3
-    return tiled(base, gpu, block_m, block_n, warps, stages)
+    value_parts = 1 if pv == "bf16" else max(1, base.block_v // 64)
+    return replace(tiled(base, gpu, block_m, block_n, warps, stages), value_parts=value_parts)
 
 
 def side_settings(main: Config, **changes: Any) -> Config:
     """For a kernel beside the 8-bit one: without what only that one reads, so that it compiles for fewer cases."""
-    return replace(main, **{"hopper": False, "block_m": 64, "warps": 4, "registers": None, **changes})
+    return replace(main, **{"hopper": False, "block_m": 64, "value_parts": 1, "warps": 4, "registers": None} | changes)
 
 
 def prepare_settings(main: Config, gpu: Gpu) -> Config:

@@ -77,4 +77,4 @@ def choose_kernel(
         return sixteen_bit
     # The passes around the 8-bit loop cost a fixed time, and time in proportion to the tokens.
     pays = keys >= 384 and queries >= 768 and heads * queries * keys * width >= 2**25 * gpu.processors
-    return eight_bit if pays else sixteen_bit
+    return eight_bit if pays and width <= 128 else sixteen_bit  # wider heads spill registers in 8 bits
