@@ -81,7 +81,6 @@ class Config:
     block_m: int = 64
     block_n: int = 64
     tile_parts: int = 1  # the 16-bit loop takes each tile of keys in this many steps
-    value_parts: int = 1  # the portable loop takes V's channels in this many 8-bit products, to save registers
     plan_rows: int = 64  # query rows that share a tile list
     warps: int = 4
     stages: int = 2

@@ -52,6 +52,8 @@ def attend_carefully(
 ) -> None:
     # Few rows at a time, so that this rare path does not set the kernel's register count.
     ROWS: tl.constexpr = 16 * C.warps if 16 * C.warps < C.block_m else C.block_m
+    # This adds 0, unknown to the compiler, which would otherwise spill the caller's addresses to reuse them here.
+    first_row += tl.minimum(layer, 0)
     for start in range(first_row, first_row + C.block_m, ROWS):
         attend_rows(buffers, sizes, at, start + tl.arange(0, ROWS), schedule, layer, C)
 
@@ -75,11 +77,9 @@ def attend_rows(
             tile = scheduled_tile(schedule, index // STEPS, False, C)
         else:
             tile = scheduled_tile(schedule, index // STEPS - schedule.full, True, C)
-        first = tile * C.block_n + index * STEP % C.block_n
-        steps = tl.arange(0, STEP)
-        keys = first + steps
+        keys = tile * C.block_n + index * STEP % C.block_n + tl.arange(0, STEP)
         used = key_is_used(buffers, sizes, at, keys, C)
-        scores = dot16(q, tl.trans(load_keys(buffers, sizes, at, first, steps, used, C)))
+        scores = dot16(q, tl.trans(load_keys(buffers, sizes, at, 0, keys, used, C)))
         scores = widen_scores(buffers, sizes, at, rows, keys, used, scores, C)
         logits, visible = masked_logits(buffers, sizes, at, rows[:, None], keys[None, :], scores, gain[:, None], C)
 
@@ -92,7 +92,7 @@ def attend_rows(
         share = tl.where(total == 0, 0.0, 1 / total)
         weights *= (share * WEIGHT_SUM)[:, None]
 
-        v = widen(load_values(buffers, sizes, at, first, steps, used, C))
+        v = widen(load_values(buffers, sizes, at, 0, keys, used, C))
         finite = is_finite(v)
         v = narrow(tl.where(finite, v, 0.0), q.dtype)
         high = narrow(weights, q.dtype)

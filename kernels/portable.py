@@ -38,7 +38,7 @@ from .softmax import LOWEST, first_unit, weigh_scores, weight_operand
 class Sums8(NamedTuple):
     """As the 16-bit loop's sums, with `weighted` also in units of the last tile's V scale."""
 
-    weighted: tl.tensor  # in the portable loop, a tuple with one for each part of the channels
+    weighted: tl.tensor
     total: tl.tensor
     noise: tl.tensor  # K's squared scales, summed under the same weights
     peak: tl.tensor
@@ -89,25 +89,6 @@ def balance_queries(
 
 
 @triton.jit
-def multiply_values(buffers: Buffers, part: tl.tensor, weights: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """8-bit weights times one part of a tile of V. Each starts afresh: Hopper's FP8 sums are too narrow to carry on."""
-    CHANNELS: tl.constexpr = C.block_v // C.value_parts
-    v = tl.trans(tl.load(tile_pointers(buffers.v_tiles, part, CHANNELS, C.block_n)))
-    if C.pv == "int8":
-        seed = tl.load(buffers.v_sums + part * CHANNELS + tl.arange(0, CHANNELS))
-        seed = tl.broadcast_to(seed[None, :], (C.block_m, CHANNELS))
-        product = tl.dot(weights, v, seed, out_dtype=tl.int32).to(tl.float32, bitcast=True)
-    else:
-        product = tl.dot(weights, v)
-    return product
-
-
-@triton.jit
-def side_by_side(left: tl.tensor, right: tl.tensor) -> tl.tensor:
-    return tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
-
-
-@triton.jit
 def add_tile8(
     buffers: Buffers,
     sizes: Sizes,
@@ -141,18 +122,21 @@ def add_tile8(
     offset = sums.offset
     v_noise = sums.v_noise
     if C.pv == "bf16":
-        v = tl.load(tile_pointers(buffers.v_tiles, slot, C.block_n, C.block_v))
-        values = (dot16(operand, v, sums.weighted[0]),)
+        values = dot16(operand, tl.load(tile_pointers(buffers.v_tiles, slot, C.block_n, C.block_v)), sums.weighted)
     else:
         v_step = tl.load(buffers.tile_scales + 2 * slot + 1)
+        v = tl.trans(tl.load(tile_pointers(buffers.v_tiles, slot, C.block_v, C.block_n)))
         v_carry = carry * (sums.v_step / v_step)
-        values = ()
-        for part in tl.static_range(C.value_parts):
-            product = multiply_values(buffers, slot.to(tl.int64) * C.value_parts + part, operand, C)
-            values += (tl.fma(sums.weighted[part], v_carry[:, None], product),)
         if C.pv == "int8":
+            seed = tl.load(buffers.v_sums + slot.to(tl.int64) * C.block_v + tl.arange(0, C.block_v))
+            seed = tl.broadcast_to(seed[None, :], (C.block_m, C.block_v))
+            product = tl.dot(operand, v, seed, out_dtype=tl.int32).to(tl.float32, bitcast=True)
+            values = tl.fma(sums.weighted, v_carry[:, None], product)
             offset = tl.fma(offset, v_carry, ROUNDER)
             v_noise = v_noise * carry * carry + v_step * v_step
+        else:
+            # Each tile starts from zero: Hopper's FP8 accumulator is too narrow to carry a long sum.
+            values = tl.fma(sums.weighted, v_carry[:, None], tl.dot(operand, v))
     noise = sums.noise * carry + weight * (k_step * k_step)
     return Sums8(values, sums.total * carry + weight, noise, peak, unit, v_step, offset, v_noise)
 
@@ -168,9 +152,7 @@ def portable_attention(buffers: Buffers, sizes: Sizes, layer: tl.int32, C: tl.co
     q, gain = quantise_queries(rotate_queries(q), sizes.scale)
 
     zeros = tl.zeros([C.block_m], tl.float32)
-    values = ()  # type: tuple[tl.tensor, ...]
-    for _ in tl.static_range(C.value_parts):
-        values += (tl.zeros([C.block_m, C.block_v // C.value_parts], tl.float32),)
+    values = tl.zeros([C.block_m, C.block_v], tl.float32)
     sums = Sums8(values, zeros, zeros, zeros + LOWEST, first_unit(zeros, C), tl.zeros([], tl.float32), zeros, zeros)
     schedule = schedule_tiles(buffers, sizes, at, first_row, C.block_m, C)
     sink_tile = tl.load(stats_pointer(buffers, sizes, at, SINK_TILE)).to(tl.int32) if C.pv == "int8" else -1
@@ -184,13 +166,7 @@ def portable_attention(buffers: Buffers, sizes: Sizes, layer: tl.int32, C: tl.co
 
     channels = tl.arange(0, C.block_v)
     share = 1 / sums.total
-    out = sums.weighted[0]
-    if C.value_parts >= 2:
-        out = side_by_side(out, sums.weighted[1])
-    if C.value_parts == 4:
-        out = side_by_side(out, side_by_side(sums.weighted[2], sums.weighted[3]))
-    if C.pv == "int8":
-        out -= sums.offset[:, None]
+    out = sums.weighted - sums.offset[:, None] if C.pv == "int8" else sums.weighted
     out *= (share if C.pv == "bf16" else share * sums.v_step)[:, None]
     v_noise = sums.v_noise
     if C.pv == "int8":

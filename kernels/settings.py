@@ -91,10 +91,11 @@ def exact_settings(base: Config, gpu: Gpu, queries: int, keys: int) -> Config:
 
 
 def few_keys_settings(base: Config, gpu: Gpu, keys: int) -> Config:
+    stages = 3 if gpu.capability == 90 else 2
     if max(base.block_d, base.block_v) <= 64:
-        block_m, block_n, warps, stages = 64, 64, 4, 2 + (gpu.capability == 90)
+        block_m, block_n, warps = 64, 64, 4
     else:
-        block_m, block_n, warps, stages = (128, 64, 8, 2 + (gpu.capability == 90)) if gpu.is_roomy else (128, 32, 8, 1)
+        block_m, block_n, warps, stages = (128, 64, 8, stages) if gpu.is_roomy else (128, 32, 8, 1)
     return replace(tiled(base, gpu, block_m, block_n, warps, stages), held_keys=padded(min(keys, HELD_KEYS), 32))
 
 
@@ -128,13 +129,12 @@ def quantised_settings(base: Config, gpu: Gpu, pv: str, q_is_plain: bool, v_is_p
         block_m, block_n, warps, stages = 128, 128, 8, 3
     else:
         block_m, block_n, warps, stages = 128, 64, 8 if width == 128 else 4, 3
-    value_parts = 1 if pv == "bf16" else max(1, base.block_v // 64)
-    return replace(tiled(base, gpu, block_m, block_n, warps, stages), value_parts=value_parts)
+    return tiled(base, gpu, block_m, block_n, warps, stages)
 
 
 def side_settings(main: Config, **changes: Any) -> Config:
     """For a kernel beside the 8-bit one: without what only that one reads, so that it compiles for fewer cases."""
-    return replace(main, **{"hopper": False, "block_m": 64, "value_parts": 1, "warps": 4, "registers": None} | changes)
+    return replace(main, **{"hopper": False, "block_m": 64, "warps": 4, "registers": None, **changes})
 
 
 def prepare_settings(main: Config, gpu: Gpu) -> Config:

@@ -16,21 +16,24 @@ class Cost(NamedTuple):
 
     call: float
     key: float  # for each key of each head
-    block: float  # for each block of 192 rows that one processor takes
+    block: float  # for each block of rows that one processor takes: 192 in 8 bits, and otherwise 128
     tile: float  # for each 128 keys of such a block
 
 
-# By kernel and padded head size.
+# By kernel and padded head size; torch's include our repair. Fitted to timings of 45 shapes.
 HOPPER_COSTS = {
-    ("torch", 64): Cost(8, 0, 1.0, 1.65),
-    ("torch", 128): Cost(8, 0, 1.3, 2.45),
-    ("exact", 64): Cost(3, 0, 2.0, 1.85),
-    ("exact", 128): Cost(3, 0, 5.0, 3.3),
-    ("bf16", 64): Cost(16, 1.0e-4, 4.0, 1.3),
-    ("bf16", 128): Cost(16, 1.9e-4, 6.0, 1.7),
-    ("fp8", 64): Cost(16, 1.5e-4, 4.0, 0.97),
-    ("fp8", 128): Cost(16, 3.0e-4, 6.0, 1.35),
+    ("torch", 64): Cost(10, 0, 1.0, 1.26),
+    ("torch", 128): Cost(10, 0, 2.0, 1.74),
+    ("exact", 64): Cost(8, 0, 0.7, 1.14),
+    ("exact", 128): Cost(4, 0, 4.0, 1.98),
+    ("bf16", 64): Cost(23, 2.1e-4, 3.9, 1.24),
+    ("bf16", 128): Cost(24, 3.2e-4, 4.5, 1.66),
+    ("fp8", 64): Cost(21, 3.5e-4, 5.8, 0.87),
+    ("fp8", 128): Cost(24, 4.4e-4, 5.7, 1.37),
 }
+# Factors on a tile's cost: for cuDNN when it has no tail to mask, and for our 16-bit loop when it pads the channels.
+WHOLE_TILES = 0.88
+PADDED_CHANNELS = 1.25
 
 
 def eight_bit_arithmetic(precision: str, gpu: Gpu) -> str:
@@ -47,13 +50,21 @@ def has_few_keys(base: Config, gpu: Gpu, queries: int, keys: int) -> bool:
     return fits and keys <= longest and queries >= max(256, 2 * keys) and not (base.keys_vary_by_row or base.packed)
 
 
-def hopper_time(kernel: str, width: int, gpu: Gpu, heads: int, queries: int, keys: int) -> float:
+def hopper_time(kernel: str, base: Config, gpu: Gpu, heads: int, queries: int, keys: int) -> float:
+    width = max(base.block_d, base.block_v, 64)
     cost = HOPPER_COSTS[kernel, width]
-    rounds = heads * queries / 192 / gpu.processors
+    tiles: float = ceil_div(keys, 128)
     if kernel in ("bf16", "fp8"):
-        full_rounds, rest = divmod(heads * ceil_div(queries, 192), gpu.processors)
-        rounds = full_rounds + (0 if rest == 0 else 2 / 3 if settings.count_narrow_heads(gpu, heads, queries) else 1)
-    return cost.call + cost.key * heads * keys + rounds * (cost.block + cost.tile * ceil_div(keys, 128))
+        blocks = heads * ceil_div(queries, 192)
+        # A last round that is not full costs less: its blocks are shorter, and the guard's probe runs beside it.
+        rounds = (blocks / gpu.processors + ceil_div(blocks, gpu.processors)) / 2
+    else:
+        rounds = ceil_div(heads * ceil_div(queries, 128), gpu.processors)
+        if kernel == "torch" and keys % 128 == 0:
+            tiles *= WHOLE_TILES
+        if kernel == "exact" and base.head_size < width:
+            tiles *= PADDED_CHANNELS
+    return cost.call + cost.key * heads * keys + rounds * (cost.block + cost.tile * tiles)
 
 
 def choose_kernel(
@@ -70,7 +81,7 @@ def choose_kernel(
         return "exact"
     if settings.suits_hopper_kernel(base, gpu):
         kernels = ["exact", eight_bit, "torch"] if torch_is_safe else ["exact", eight_bit]
-        return min(kernels, key=lambda kernel: hopper_time(kernel, width, gpu, heads, queries, keys))
+        return min(kernels, key=lambda kernel: hopper_time(kernel, base, gpu, heads, queries, keys))
     # AMD's torch may have no fused kernel. From Hopper on, cuDNN is faster than our portable ones.
     sixteen_bit = "torch" if torch_is_safe and not gpu.is_amd else "exact"
     if gpu.is_datacentre and gpu.capability >= 90:

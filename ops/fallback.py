@@ -15,7 +15,7 @@ torch_attention = torch.ops.aten.scaled_dot_product_attention
 
 
 def fastest_torch_attention(problem: Problem, gpu: Gpu) -> Callable[..., torch.Tensor]:
-    """A function of q, k and v for an unmasked problem. From Hopper on, torch's default backend is not its fastest."""
+    """A function of q, k and v for an unmasked problem. From Hopper on, torch's default may not be its fastest."""
     q, k, v, *_, options = problem
     parameters = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, False, False)
     if gpu.is_datacentre and gpu.capability >= 90 and torch.backends.cuda.can_use_cudnn_attention(parameters):
