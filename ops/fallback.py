@@ -35,7 +35,7 @@ def safe_view(x: torch.Tensor) -> torch.Tensor:
 def attend_batch(problem: Problem) -> tuple[torch.Tensor, torch.Tensor | None]:
     q, k, v, mask, q_lens, kv_lens, options = problem
     window = (options.left, options.right)
-    if k.shape[2] == 0:
+    if k.shape[2] == 0 or q.numel() == 0:  # cuDNN returns None for an empty batch
         return q.new_zeros(*q.shape[:3], v.shape[3]), q.new_full(q.shape[:3], -torch.inf, dtype=torch.float32)
     wide = torch.promote_types(q.dtype, torch.float32)
     if options.with_lse:

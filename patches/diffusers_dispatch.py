@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import torch
 from diffusers.models import attention_dispatch
 from torch import Tensor
 from torch.distributed import _functional_collectives as collectives
@@ -39,8 +38,6 @@ def serve_dispatch(
         reason = "the layer passes options meant for another attention backend"
     elif query.shape[0] != key.shape[0]:
         reason = "the query and key differ in batch size"
-    elif parallel_config is not None and torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value)):
-        reason = "the inputs need gradients under context parallelism"
     elif reason is None and parallel_config is None:
         # Not so for shards: the ring needs a log-sum-exp, which our own fallback gives and the default backend lacks.
         reason = left_to_host_reason(query, value)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..ops.attention import attention, autocast
-from ..ops.dispatch import PLAIN_TENSORS
+from ..ops.dispatch import NO_BACKWARD, PLAIN_TENSORS, needs_gradient
 from ..ops.precision import parse_precision
 from ..ops.report import note_fallback
 from ..ops.support import unserved_reason
@@ -33,8 +33,8 @@ def note_declined(reason: str) -> None:
         note_fallback(reason)
 
 
-def declined_reason(query: Tensor, key: Tensor, value: Tensor, attn_mask: object, dropout_p: float) -> str | None:
-    """Why this call means something that `attention` cannot express, or None."""
+def declined_reason(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, dropout_p: float) -> str | None:
+    """Why this call is better left to the host's own attention on any device, or None."""
     if dropout_p:
         return "the call asks for dropout"
     for argument in (query, key, value, attn_mask):
@@ -42,6 +42,8 @@ def declined_reason(query: Tensor, key: Tensor, value: Tensor, attn_mask: object
             return f"an argument is a {type(argument).__name__}, not a plain tensor"
     if query.is_nested:
         return "the inputs are nested tensors"
+    if needs_gradient(query, key, value, attn_mask):
+        return NO_BACKWARD
     if _mode_is_active("AttentionScoreSkipFunctionMode"):
         return "layer-skip guidance replaces this layer's attention"
     return None

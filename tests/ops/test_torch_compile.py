@@ -58,10 +58,12 @@ def test_a_new_length_is_not_traced_again():
 
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(block, fullgraph=True, dynamic=True, backend=counter)
+    traces = set()  # torch 2.11 takes two attempts at the first call
     for queries, keys in [(9, 12), (33, 70), (150, 21)]:
         q, k, v = (x.contiguous() for x in make_qkv(1, 2, queries, keys, 64))
         assert torch.equal(compiled(q, k, v), block(q, k, v))
-    assert counter.frame_count == 1 and clearattn.report().calls.total() == 6
+        traces.add(counter.frame_count)
+    assert len(traces) == 1 and clearattn.report().calls.total() == 6
 
 
 def test_gradients_pass_through_a_compiled_call():
