@@ -100,7 +100,7 @@ class Config:
     with_lse: bool = False
     aligned: bool = True  # rows of q, k and v are contiguous and start on 16 bytes
     negative_scale: bool = False
-    after_torch: bool = False  # torch computes the output, and the kernel redoes only rows that overflowed
+    after_torch: bool = False  # torch computes the output, and the kernel redoes only rows that it got wrong
 
     # What the kernels that read only a few of these depend on.
     EVIDENCE_FIELDS: ClassVar = (

@@ -64,7 +64,7 @@ class KernelCall:
 
 
 class TorchCall(KernelCall):
-    """torch's own kernel where that is the faster, followed by ours over any rows that overflowed in it."""
+    """torch's own kernel where that is the faster, followed by ours over any rows that it got wrong."""
 
     def __init__(self, problem: Problem, route: Route, gpu: Gpu) -> None:
         super().__init__(problem, route, gpu)
