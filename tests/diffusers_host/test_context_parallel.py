@@ -44,7 +44,7 @@ def run_rank(rank, folder):
     if gpus:
         torch.cuda.set_device(device)
     dist.init_process_group(
-        "nccl" if gpus > 1 else "gloo",
+        {0: "cpu:gloo", 1: "gloo"}.get(gpus, "nccl"),  # unless it reads "cpu", diffusers gathers on the accelerator
         store=dist.FileStore(str(folder / "store"), 2),
         rank=rank,
         world_size=2,
