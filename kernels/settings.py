@@ -48,6 +48,11 @@ class Gpu:
         """Whether 16-bit products with float32 sums run at full rate. GeForce cards halve it, for FP8 too."""
         return self.capability in (80, 90, 100, 103)
 
+    @property
+    def has_fast_cudnn(self) -> bool:
+        """From Hopper on, cuDNN's attention is torch's fastest, and faster than our portable kernels."""
+        return self.is_datacentre and self.capability >= 90
+
 
 def padded(size: int, least: int) -> int:
     return max(least, 1 << (size - 1).bit_length())

@@ -82,9 +82,9 @@ def choose_kernel(
     if settings.suits_hopper_kernel(base, gpu):
         kernels = ["exact", eight_bit, "torch"] if torch_is_safe else ["exact", eight_bit]
         return min(kernels, key=lambda kernel: hopper_time(kernel, base, gpu, heads, queries, keys))
-    # AMD's torch may have no fused kernel. From Hopper on, cuDNN is faster than our portable ones.
+    # AMD's torch may have no fused kernel.
     sixteen_bit = "torch" if torch_is_safe and not gpu.is_amd else "exact"
-    if gpu.is_datacentre and gpu.capability >= 90:
+    if gpu.has_fast_cudnn:
         return sixteen_bit
     # The passes around the 8-bit loop cost a fixed time, and time in proportion to the tokens.
     pays = keys >= 384 and queries >= 768 and heads * queries * keys * width >= 2**25 * gpu.processors

@@ -105,6 +105,14 @@ def needs_gradient(*tensors: torch.Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
+def subclass_reason(*arguments: object) -> str | None:
+    """Kernels read raw memory, so they would skip whatever a tensor subclass does."""
+    for argument in arguments:
+        if argument is not None and type(argument) not in PLAIN_TENSORS:
+            return f"an argument is a {type(argument).__name__}, not a plain tensor"
+    return None
+
+
 def prepare_call(problem: Problem) -> KernelCall | str:
     """Our kernels for `problem`, or the reason why torch has to serve it."""
     q, k, v, mask, _, _, options = problem
@@ -112,10 +120,7 @@ def prepare_call(problem: Problem) -> KernelCall | str:
         return "an input is empty"
     if needs_gradient(q, k, v, mask):
         return NO_BACKWARD
-    for tensor in problem[:6]:
-        if tensor is not None and type(tensor) not in PLAIN_TENSORS:
-            return f"an argument is a {type(tensor).__name__}, not a plain tensor"
-    if reason := unserved_reason(q, v):
+    if reason := subclass_reason(*problem[:6]) or unserved_reason(q, v):
         return reason
     gpu = find_gpu(q.device)
     assert isinstance(gpu, Gpu)

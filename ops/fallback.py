@@ -18,7 +18,7 @@ def fastest_torch_attention(problem: Problem, gpu: Gpu) -> Callable[..., torch.T
     """A function of q, k and v for an unmasked problem. From Hopper on, torch's default may not be its fastest."""
     q, k, v, *_, options = problem
     parameters = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, False, False)
-    if gpu.is_datacentre and gpu.capability >= 90 and torch.backends.cuda.can_use_cudnn_attention(parameters):
+    if gpu.has_fast_cudnn and torch.backends.cuda.can_use_cudnn_attention(parameters):
         return lambda q, k, v: torch._scaled_dot_product_cudnn_attention(q, k, v, None, False, scale=options.scale)[0]
     return partial(torch_attention, scale=options.scale)
 

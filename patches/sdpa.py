@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..ops.attention import attention, autocast
-from ..ops.dispatch import NO_BACKWARD, PLAIN_TENSORS, needs_gradient
+from ..ops.dispatch import NO_BACKWARD, needs_gradient, subclass_reason
 from ..ops.precision import parse_precision
 from ..ops.report import note_fallback
 from ..ops.support import unserved_reason
@@ -37,9 +37,8 @@ def declined_reason(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, d
     """Why this call is better left to the host's own attention on any device, or None."""
     if dropout_p:
         return "the call asks for dropout"
-    for argument in (query, key, value, attn_mask):
-        if argument is not None and type(argument) not in PLAIN_TENSORS:
-            return f"an argument is a {type(argument).__name__}, not a plain tensor"
+    if reason := subclass_reason(query, key, value, attn_mask):
+        return reason
     if query.is_nested:
         return "the inputs are nested tensors"
     if needs_gradient(query, key, value, attn_mask):
