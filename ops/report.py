@@ -1,10 +1,12 @@
 """What ran, and why: calls by route and shape, guard hits, and each fallback's reason."""
 
 import logging
+import operator
 import threading
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -34,6 +36,19 @@ class Report:
     quantised_heads: int = 0
     guarded_heads: int = 0
     first_nan_layer: str | None = None
+    # Of the blocks of scores in sparse calls, how many there were and how many were computed exactly.
+    sparse_blocks: int = 0
+    computed_blocks: int = 0
+
+    def merged(self, other: "Report", sign: Callable[[Any, Any], Any] = operator.add) -> "Report":
+        """The sum of two reports, or with `operator.sub` what this one counted since `other`."""
+        counts = {name: sign(count, vars(other)[name]) for name, count in vars(self).items() if "nan" not in name}
+        return Report(**counts, first_nan_layer=self.first_nan_layer or other.first_nan_layer)
+
+    @property
+    def density(self) -> float | None:
+        """The share that sparse calls computed exactly, conditioning included; None if there was no such call."""
+        return self.computed_blocks / self.sparse_blocks if self.sparse_blocks else None
 
     @property
     def routes(self) -> Counter[str]:
@@ -50,6 +65,8 @@ class Report:
         lines += [f"  {count:6d}  {route}: {shape}" for (route, shape), count in self.calls.most_common()]
         if self.quantised_heads:
             lines.append(f"The guard redid {self.guarded_heads} of {self.quantised_heads} 8-bit heads in 16 bits.")
+        if self.density is not None:
+            lines.append(f"Sparse calls reached a density of {self.density:.1%}.")
         if self.fallbacks:
             lines.append(f"Stock attention served {self.fallbacks.total()} calls.")
             lines += [f"  {count:6d}  {reason}" for reason, count in self.fallbacks.most_common()]
@@ -99,10 +116,10 @@ def layer_number(label: str) -> int:
 
 
 def device_tally(device: torch.device) -> torch.Tensor:
-    """What kernels count without telling the host: [8-bit heads, guarded heads, first layer to receive a NaN]."""
+    """What kernels count without telling the host, in the order in which `report` reads it."""
     if device not in _device_tallies:
         with _lock, torch.inference_mode(False):
-            _device_tallies.setdefault(device, torch.zeros(3, dtype=torch.int64, device=device))
+            _device_tallies.setdefault(device, torch.zeros(5, dtype=torch.int64, device=device))
     return _device_tallies[device]
 
 
@@ -112,9 +129,11 @@ def report(reset: bool = False) -> Report:
         snapshot = Report(_calls.copy(), _fallbacks.copy())
         labels = list(_layer_numbers)
         for tally in _device_tallies.values():
-            quantised, guarded, nan_layer = tally.tolist()
+            quantised, guarded, nan_layer, sparse, computed = tally.tolist()
             snapshot.quantised_heads += quantised
             snapshot.guarded_heads += guarded
+            snapshot.sparse_blocks += sparse
+            snapshot.computed_blocks += computed
             if nan_layer and snapshot.first_nan_layer is None:
                 snapshot.first_nan_layer = labels[nan_layer - 1] or "an unlabelled call"
             if reset:

@@ -1,5 +1,6 @@
 """What a trial call did: the route it took, and its error where the whole float64 answer would take too long."""
 
+import operator
 from collections.abc import Callable
 
 import torch
@@ -12,13 +13,7 @@ def observe(fn: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, Report]:
     """The output of `fn()`, and what it added to the report."""
     before = report()
     out = fn()
-    after = report()
-    return out, Report(
-        after.calls - before.calls,
-        after.fallbacks - before.fallbacks,
-        after.quantised_heads - before.quantised_heads,
-        after.guarded_heads - before.guarded_heads,
-    )
+    return out, report().merged(before, operator.sub)
 
 
 def describe_route(ran: Report) -> str:

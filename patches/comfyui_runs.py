@@ -34,12 +34,7 @@ class Run:
     measurement: Measurement | None = None
 
     def collect(self, reset: bool) -> None:
-        new = report(reset)
-        self.counts.calls += new.calls
-        self.counts.fallbacks += new.fallbacks
-        self.counts.quantised_heads += new.quantised_heads
-        self.counts.guarded_heads += new.guarded_heads
-        self.counts.first_nan_layer = self.counts.first_nan_layer or new.first_nan_layer
+        self.counts = self.counts.merged(report(reset))
 
     @contextmanager
     def uncounted(self) -> Iterator[None]:
