@@ -11,7 +11,8 @@ import pytest
 
 CHECKOUT = Path(__file__).parents[1]
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
-OFFLINE = ["--no-index", "--no-deps", "--no-build-isolation"]
+# The suite also runs in hosts' own Pythons, which may be older than a pip install asks for.
+OFFLINE = ["--no-index", "--no-deps", "--no-build-isolation", "--ignore-requires-python"]
 IMPORT = "import clearattn"
 # ComfyUI names the module after its folder's whole path, and puts nothing on sys.path.
 LOAD_AS_A_NODE_PACK = """
