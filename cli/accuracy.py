@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..ops.hard_inputs import KINDS
 from ..ops.precision import PRECISIONS
-from .options import add_comparison_arguments, add_names_argument, prepare, whole_number
+from .options import DENSE_PEERS, add_comparison_arguments, add_names_argument, prepare, whole_number
 
 CONTENDERS = (*PRECISIONS, "torch", "comfy-kitchen", "sageattention")
 
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("float16", "bfloat16"),
         help="round the inputs to this type first (default: a 16-bit capture's own, otherwise bfloat16)",
     )
-    add_comparison_arguments(parser)
+    add_comparison_arguments(parser, DENSE_PEERS)
 
 
 def capture_files(paths: list[Path]) -> dict[str, Path]:
@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
     from ..ops.check import default_device
     from .accuracy_measure import built_in_call, captured_call, measure_input
     from .accuracy_results import AccuracyResults
-    from .contenders import describe_machine, find_contenders, require_kernels
+    from .contenders import describe_machine, make_contender, require_kernels, usable_names
     from .output import machine_line, write_json
 
     dtype = args.dtype and getattr(torch, args.dtype)
@@ -76,8 +76,8 @@ def run(args: argparse.Namespace) -> int:
     prepare(args)
     device = default_device()
     require_kernels(device)
-    contenders = find_contenders(args.contenders or CONTENDERS, required=bool(args.contenders))
-    machine = describe_machine(device, contenders)
+    names = usable_names(args.contenders or CONTENDERS, required=bool(args.contenders))
+    contenders, machine = [make_contender(name) for name in names], describe_machine(device, names)
     title = machine_line(machine, args.consumer)
     stem = f"accuracy{'-captures' if files else ''}{'-consumer' if args.consumer else ''}"
 

@@ -66,7 +66,7 @@ def measure_input(name: str, call: Capture, contenders: Sequence[Contender]) -> 
     outputs, results = {}, {}
     for contender in contenders:
         try:
-            outputs[contender.name], ran = contender.attempt(call)
+            (outputs[contender.name],), ran = contender.attempt(call)
         except Declined as reason:
             results[contender.name] = Errors(declined=str(reason))
         else:

@@ -3,16 +3,17 @@
 import argparse
 from dataclasses import asdict
 
-from .bench_cases import CONSUMER_TARGETS, SUITE, Case, parse_shape, random_case
-from .options import add_comparison_arguments, add_names_argument, prepare, whole_number
+from ..ops.precision import PRECISIONS
+from .bench_cases import CONSUMER_TARGETS, SUITE, TRAINING_SUITE, Case, parse_shape, random_case
+from .options import PEERS, add_comparison_arguments, add_names_argument, prepare, whole_number
 
 CONTENDERS = ("auto", "fast", "torch-cudnn", "torch-flash", "torch-efficient", "comfy-kitchen", "sageattention")
-# cuDNN is absent here, since it would use Hopper's own instructions whatever Triton is told.
-CONSUMER_CONTENDERS = ("auto", "fast", "torch-flash", "comfy-kitchen", "sageattention")
+TRAINING_CONTENDERS = ("auto", "torch-cudnn", "torch-flash", "torch-efficient", "flex", "fla")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_names_argument(parser, "--cases", ("all", *SUITE), "suite cases to run")
+    parser.add_argument("--training", action="store_true", help="time forward plus backward, on a suite of its own")
+    add_names_argument(parser, "--cases", ("all", *(SUITE | TRAINING_SUITE)), "suite cases to run")
     parser.add_argument(
         "--offsets",
         nargs="+",
@@ -36,25 +37,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--rounds", type=whole_number(1, 1000), default=7, help="timed turns of each contender (default: 7)"
     )
-    add_comparison_arguments(parser)
+    add_comparison_arguments(parser, PEERS)
 
 
 def chosen_cases(args: argparse.Namespace) -> list[Case]:
     """The suite runs when nothing else is asked for."""
-    names = args.cases or []
+    if args.training and args.models:
+        raise argparse.ArgumentTypeError("--models times generation, so it does not go with --training")
+    known, names = TRAINING_SUITE if args.training else SUITE, args.cases or []
     asked_for_others = (args.random or args.shape or args.models) and args.offsets == [0]
+    if unknown := [name for name in names if name not in ("all", *known)]:
+        hint = f"is not one of the training cases, {', '.join(known)}" if args.training else "needs --training"
+        raise argparse.ArgumentTypeError(f"--cases: {unknown[0]!r} {hint}")
     if "all" in names:
-        names = list(SUITE)
+        names = list(known)
     elif not names and not asked_for_others:
-        names = list(CONSUMER_TARGETS if args.consumer else SUITE)
-    suite = [SUITE[name] for name in names]
+        names = list(CONSUMER_TARGETS if args.consumer and known is SUITE else known)
+    suite = [known[name] for name in names]
     others = [*(random_case(args.seed, number + 1) for number in range(args.random)), *args.shape]
-    if args.consumer:
+    if args.training:
+        others = [case.for_training() for case in others]
+    elif args.consumer:
         suite, others = ([case.for_consumer_proxy() for case in cases] for cases in (suite, others))
     return [case.offset_by(tokens) for case in suite for tokens in dict.fromkeys(args.offsets)] + others
 
 
+def chosen_contenders(args: argparse.Namespace, cases: list[Case]) -> list[str]:
+    """Only the peers that some case can use, since importing one can take seconds."""
+    able = {*PRECISIONS, *(peer for case in cases for peer in case.pattern.peers)}
+    if args.training:
+        able -= {"comfy-kitchen", "sageattention"}  # Neither has a backward.
+    if cases and (idle := [name for name in args.contenders or () if name not in able]):
+        raise argparse.ArgumentTypeError(f"--contenders: {idle[0]} can run none of the chosen cases")
+    default = TRAINING_CONTENDERS if args.training else CONTENDERS
+    if args.consumer:
+        able.discard("torch-cudnn")  # It would use Hopper's own instructions whatever Triton is told.
+    return args.contenders or [name for name in default if name in able]
+
+
 def run(args: argparse.Namespace) -> int:
+    cases = chosen_cases(args)
+    names = chosen_contenders(args, cases)
     prepare(args)
 
     import torch
@@ -63,25 +86,24 @@ def run(args: argparse.Namespace) -> int:
     from ..ops.check import default_device
     from .bench_measure import measure_case
     from .bench_results import BenchResults, CaseResult
-    from .contenders import describe_machine, find_contenders, require_kernels
+    from .contenders import describe_machine, require_kernels, usable_names
     from .output import machine_line, write_json
 
-    device, cases = default_device(), chosen_cases(args)
+    device = default_device()
     require_kernels(device)
     if device.type != "cuda" and (args.models or len(cases) > len(args.shape)):
         raise argparse.ArgumentTypeError("these shapes need a GPU; in Triton's interpreter, give a small --shape")
-    names = args.contenders or (CONSUMER_CONTENDERS if args.consumer else CONTENDERS)
-    contenders = find_contenders(names, required=bool(args.contenders))
-    machine = describe_machine(device, contenders)
+    names = usable_names(names, required=bool(args.contenders))
+    machine = describe_machine(device, names)
     title, setting = machine_line(machine, args.consumer), {"machine": machine, "consumer": args.consumer}
-    stem = "bench-consumer" if args.consumer else "bench"
+    stem = "-".join(["bench", *(flag for flag in ("training", "consumer") if getattr(args, flag))])
 
-    results = BenchResults(args.consumer, [])
-    with tqdm(cases, unit="case", disable=not cases) as progress, torch.inference_mode():
+    results = BenchResults([])
+    with tqdm(cases, unit="case", disable=not cases) as progress:
         for case in progress:
             progress.set_description(case.name)
             try:
-                results.cases.append(CaseResult(case, measure_case(case, contenders, device, args.rounds, args.seed)))
+                results.cases.append(CaseResult(case, measure_case(case, names, device, args.rounds, args.seed)))
             except torch.OutOfMemoryError:
                 progress.write(f"Leaving out {case.name}: it does not fit in this GPU's memory.")
             # After every case, so that an interrupted run keeps what it has measured.
@@ -96,7 +118,7 @@ def run(args: argparse.Namespace) -> int:
     if args.models:
         from .bench_models import format_step_times, time_model_steps
 
-        steps = time_model_steps([contender.name for contender in contenders if contender.is_ours])
+        steps = time_model_steps([name for name in names if name in PRECISIONS])
         print(f"{title}\n\n{format_step_times(steps)}")
         write_json(args.out / f"{stem}-models.json", setting | {"steps": [asdict(step) for step in steps]})
     return 1 if results.failed or (cases and not results.cases) else 0

@@ -4,13 +4,21 @@ import argparse
 import random
 import re
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+from ..ops.precision import PRECISIONS
 from ..ops.support import MAX_HEAD_SIZE
+from .options import FLEX, TORCH
+from .patterns import Pattern, RandomBlocks, RandomSelection
 
 # Speed over comfy-kitchen's that the RTX proxy aims for.
 CONSUMER_TARGETS = {"sd15": 1.3, "sdxl": 1.3, "flux": 1.3, "flux-2k": 1.15, "wan-480p": 1.15, "wan-720p": 1.15}
 LONG_DENSE = ("flux-2k", "wan-480p", "wan-720p")
 UNTUNED_TARGETS = {"auto": 0.95, "fast": 0.95}
+# What a target is a multiple of: the fastest of these contenders.
+YARDSTICKS = {"torch's best": TORCH, "FlexAttention": FLEX} | {
+    name: (name,) for name in ("torch-flash", "comfy-kitchen", "fla")
+}
 
 
 @dataclass(frozen=True)
@@ -25,11 +33,21 @@ class Case:
     targets: dict[str, float] = field(default_factory=dict)
     visible_keys: int | None = None
     is_long_dense: bool = False
+    yardstick: str = "torch's best"
+    key_heads: int | None = None
+    pattern: Pattern = field(default_factory=Pattern)
+    with_backward: bool = False
 
     @property
     def shape(self) -> str:
         visible = "" if self.visible_keys is None else f" ({self.visible_keys} visible)"
-        return f"{self.batch}, {self.heads}, {self.queries}, {self.keys}{visible}, {self.head_size}"
+        heads = f"{self.heads} ({self.key_heads} for keys)" if self.key_heads else self.heads
+        sizes = f"{self.batch}, {heads}, {self.queries}, {self.keys}{visible}, {self.head_size}"
+        return "; ".join(filter(None, [sizes, str(self.pattern)]))
+
+    @property
+    def rivals(self) -> tuple[str, ...]:
+        return YARDSTICKS[self.yardstick]
 
     def offset_by(self, tokens: int) -> "Case":
         queries, keys = max(1, self.queries + tokens), max(1, self.keys + tokens)
@@ -39,7 +57,11 @@ class Case:
 
     def for_consumer_proxy(self) -> "Case":
         target = CONSUMER_TARGETS.get(self.name)
-        return replace(self, targets={"auto": target, "fast": target} if target else {})
+        return replace(self, targets={"auto": target, "fast": target} if target else {}, yardstick="comfy-kitchen")
+
+    def for_training(self, target: float | None = None, **changes: Any) -> "Case":
+        targets = dict.fromkeys(PRECISIONS, target) if target else {}
+        return replace(self, targets=targets, is_long_dense=False, with_backward=True, **changes)
 
 
 SUITE = {
@@ -57,6 +79,19 @@ SUITE = {
         ("qwen-masked", (2, 24, 7400, 7400, 128), 7000, 1.9, 2.4),
         ("krea-short", (512, 20, 12, 12, 128), None, 4, 4),
         ("temporal", (8192, 8, 16, 16, 40), None, 6, 6),
+    )
+}
+TENTH_OF_BLOCKS = {"pattern": RandomBlocks(0.1, 128), "yardstick": "FlexAttention"}
+TRAINING_SUITE = {
+    case.name: case
+    for case in (
+        *(SUITE[name].for_training(1, yardstick="torch-flash") for name in ("flux", "wan-480p")),
+        *(SUITE[name].for_training(2) for name in ("padded-cross", "qwen-masked")),
+        Case("blocks-10k", 1, 24, 10240, 10240, 128).for_training(1.3, **TENTH_OF_BLOCKS),
+        SUITE["wan-480p"].for_training(1.3, name="blocks-480p", **TENTH_OF_BLOCKS),
+        Case("selected", 1, 64, 32768, 32768, 128, key_heads=4).for_training(
+            1.3, pattern=RandomSelection(16, 64), yardstick="fla"
+        ),
     )
 }
 

@@ -12,8 +12,6 @@ from .bench_measure import Measurement
 from .options import PEERS
 from .output import cell, dot_chart, geometric_mean, table
 
-TORCH = tuple(name for name in PEERS if name.startswith("torch"))
-
 
 @dataclass(frozen=True)
 class CaseResult:
@@ -37,13 +35,16 @@ class CaseResult:
 
 @dataclass
 class BenchResults:
-    consumer: bool
     cases: list[CaseResult]
 
     @property
-    def yardstick(self) -> tuple[str, Sequence[str]]:
+    def yardsticks(self) -> list[str]:
         """What the targets are multiples of."""
-        return ("comfy-kitchen", ("comfy-kitchen",)) if self.consumer else ("torch's best", TORCH)
+        return list(dict.fromkeys(result.case.yardstick for result in self.cases))
+
+    @property
+    def with_backward(self) -> bool:
+        return any(result.case.with_backward for result in self.cases)
 
     @property
     def precisions(self) -> list[str]:
@@ -54,7 +55,7 @@ class BenchResults:
         return any(m.problem.startswith("FAILED") for result in self.cases for m in result.measurements.values())
 
     def meets_target(self, result: CaseResult, name: str) -> bool | None:
-        target, rivals = result.case.targets.get(name), self.yardstick[1]
+        target, rivals = result.case.targets.get(name), result.case.rivals
         if target is None or result.fastest(rivals) is None:
             return None
         return (result.speed(name, rivals) or 0) >= target
@@ -71,7 +72,7 @@ class BenchResults:
                 "contenders": {
                     name: asdict(measurement)
                     | {
-                        "over_yardstick": result.speed(name, self.yardstick[1]),
+                        "over_yardstick": result.speed(name, result.case.rivals),
                         "over_best_peer": result.speed(name, PEERS),
                         "meets_target": self.meets_target(result, name),
                     }
@@ -84,7 +85,7 @@ class BenchResults:
             name: {"all": self.mean_speed(name), "long_dense": self.mean_speed(name, long_dense_only=True)}
             for name in self.precisions
         }
-        return {"yardstick": self.yardstick[0], "geometric_mean_over_best_peer": means, "cases": cases}
+        return {"yardstick": ", ".join(self.yardsticks), "geometric_mean_over_best_peer": means, "cases": cases}
 
     def details(self) -> str:
         rows = [
@@ -95,28 +96,32 @@ class BenchResults:
                 cell(m.host_us, ".0f"),
                 cell(m.peak_memory_in_q, ".2f"),
                 cell(m.error, ".4f"),
+                *([", ".join(f"{error:.4f}" for error in m.gradient_errors)] if self.with_backward else []),
                 "; ".join(filter(None, [m.problem, m.route, cell(m.guarded_heads or None, "d", " heads redone")])),
             ]
             for result in self.cases
             for name, m in result.measurements.items()
         ]
-        return table(["Case", "Contender", "ms", "Host us", "Peak memory / Q", "Error", "Route"], rows)
+        errors = ["Error", "Error of dQ, dK, dV"] if self.with_backward else ["Error"]
+        return table(["Case", "Contender", "ms", "Host us", "Peak memory / Q", *errors, "Route"], rows)
 
     def summary(self) -> str:
-        label, rivals = self.yardstick
-        header = ["Case", "B, H, Lq, Lk, D", "Best peer, ms"]
+        is_mixed = len(self.yardsticks) > 1
+        label = "yardstick" if is_mixed else self.yardsticks[0]
+        header = ["Case", "B, H, Lq, Lk, D", "Best peer, ms", *(["Yardstick"] if is_mixed else [])]
         header += [column for name in self.precisions for column in (f"{name}, ms", f"over {label} (target)")]
         rows = []
         for result in self.cases:
             peer = result.fastest(PEERS)
             row = [result.case.name, result.case.shape, f"{result.times[peer]:.4g} {peer}" if peer else ""]
+            row += [result.case.yardstick] if is_mixed else []
             for name in self.precisions:
                 verdict, measurement = self.meets_target(result, name), result.measurements[name]
                 target = "" if verdict is None else f" ({result.case.targets[name]:g}{'' if verdict else ', MISSED'})"
                 ms = cell(measurement.ms, ".4g", " (stock)" if measurement.fell_back else "")
                 row += [
                     measurement.problem.split(":")[0] or ms,
-                    cell(result.speed(name, rivals), ".2f", "x") + target,
+                    cell(result.speed(name, result.case.rivals), ".2f", "x") + target,
                 ]
             rows.append(row)
         return "\n\n".join([table(header, rows), *map(self._verdict, self.precisions)])
@@ -145,7 +150,7 @@ class BenchResults:
             path,
             rows,
             ours=PRECISIONS,
-            title=f"Speed of the whole call\n{title}",
+            title=f"Speed of {'forward plus backward' if self.with_backward else 'the whole call'}\n{title}",
             axis_label="times as fast as the best peer of the case (right is better; under 0.2 is drawn at 0.2)",
             guides={"best peer": 1},
             limits=(0.2, math.inf),

@@ -19,8 +19,8 @@ from ..ops.precision import PRECISIONS
 from ..ops.report import Report
 from ..ops.support import unserved_reason
 from ..ops.trial import observe
-
-Attend = Callable[[Capture], torch.Tensor]
+from .patterns import Pattern, RandomBlocks, RandomSelection
+from .sparse_peers import Attend, fla_call, flex_call
 
 # The math backend is absent: it would need terabytes for the long cases, and seconds for the others.
 TORCH_BACKENDS = {
@@ -28,6 +28,10 @@ TORCH_BACKENDS = {
     "torch-flash": SDPBackend.FLASH_ATTENTION,
     "torch-efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
+# Peer: the module that has to import.
+PEER_MODULES = {"comfy-kitchen": "comfy_kitchen", "sageattention": "sageattention", "fla": "fla.ops.nsa.parallel"}
+DISTRIBUTIONS = {"fla": "fla-core"}
+DENSE = Pattern()
 
 
 class Declined(Exception):
@@ -45,13 +49,19 @@ class Contender:
     def is_ours(self) -> bool:
         return self.name in PRECISIONS
 
-    def attempt(self, call: Capture) -> tuple[torch.Tensor, Report]:
-        """One call's output and report. Whatever a peer raises becomes `Declined`; our own failures stay loud."""
-        own_keys = call._replace(k=call.k.clone())  # SageAttention 1 overwrites its caller's keys.
+    def run(self, call: Capture, upstream: torch.Tensor | None = None) -> tuple[torch.Tensor, ...]:
+        """The output and, given the `upstream` gradient, the gradients of Q, K and V."""
+        out = self.attend(call)
+        return (out,) if upstream is None else (out.detach(), *torch.autograd.grad(out, call[:3], upstream))
+
+    def attempt(self, call: Capture, upstream: torch.Tensor | None = None) -> tuple[tuple[torch.Tensor, ...], Report]:
+        """One run and its report. Whatever a peer raises becomes `Declined`; our own failures stay loud."""
+        if self.name == "sageattention":
+            call = call._replace(k=call.k.clone())  # Its first release overwrites the caller's keys.
         try:
             with self.context(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # torch warns once for every backend that it passes over.
-                return observe(lambda: self.attend(call if self.is_ours else own_keys))
+                return observe(lambda: self.run(call, upstream))  # type: ignore[arg-type, return-value]
         except Exception as error:
             lacks_fp8 = self.name == "fp8" and isinstance(error, ValueError) and "FP8" in str(error)
             if self.is_ours and not lacks_fp8:
@@ -66,39 +76,56 @@ def require_kernels(device: torch.device) -> None:
         raise argparse.ArgumentTypeError(f"ClearAttention's kernels cannot run on {device}: {reason}")
 
 
-def find_contenders(names: Sequence[str], *, required: bool) -> list[Contender]:
-    """The named contenders. A peer that cannot be imported is left out with a note, unless `required`."""
-    contenders = []
+def usable_names(names: Sequence[str], *, required: bool) -> list[str]:
+    """A peer that cannot be imported is left out with a note, unless `required`."""
+    usable = []
     for name in names:
         try:
-            contenders.append(_contender(name))
+            if name in PEER_MODULES:
+                importlib.import_module(PEER_MODULES[name])
+            usable.append(name)
         except Exception as error:  # A peer built for another torch fails to import in many ways.
             if required:
                 raise argparse.ArgumentTypeError(f"--contenders: {name} is not usable here: {error}") from error
             print(f"Leaving out {name}: {error}", file=sys.stderr)
-    return contenders
+    return usable
 
 
-def describe_machine(device: torch.device, contenders: Sequence[Contender]) -> dict[str, str]:
+def describe_machine(device: torch.device, names: Sequence[str]) -> dict[str, str]:
     """The device, and the versions of whatever is being compared on it."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU (Triton's interpreter)"
     facts = {"device": name, "torch": str(torch.__version__), "triton": importlib.import_module("triton").__version__}
-    for package in sorted({"comfy-kitchen", "sageattention"} & {contender.name for contender in contenders}):
+    for peer in sorted(PEER_MODULES.keys() & names):
         with suppress(importlib.metadata.PackageNotFoundError):
-            facts[package] = importlib.metadata.version(package)
+            facts[peer] = importlib.metadata.version(DISTRIBUTIONS.get(peer, peer))
     return facts
 
 
-def _contender(name: str) -> Contender:
-    if name in PRECISIONS:
-        return Contender(name, partial(_ours, name))
+def make_contender(name: str, pattern: Pattern = DENSE, drawn: torch.Tensor | None = None) -> Contender:
+    """`name`, one of our precisions or of `pattern.peers`. Whatever depends only on `drawn` is done here, untimed."""
     if name in TORCH_BACKENDS:
         return Contender(name, _torch, partial(sdpa_kernel, TORCH_BACKENDS[name]))
+    if name in PRECISIONS:
+        return Contender(name, _our_call(name, pattern, drawn))
+    if isinstance(pattern, RandomBlocks):
+        assert drawn is not None
+        return Contender(name, flex_call(drawn, pattern.block_size, autotune=name == "flex-autotuned"))
+    if isinstance(pattern, RandomSelection):
+        assert drawn is not None
+        return Contender(name, fla_call(drawn, pattern.block_size))
     if name == "comfy-kitchen":
         return Contender(name, partial(_kitchen, importlib.import_module("comfy_kitchen").int8_attention))
     if name == "sageattention":
         return Contender(name, partial(_sage, importlib.import_module("sageattention").sageattn))
     return Contender(name, _torch)
+
+
+def _our_call(precision: str, pattern: Pattern, drawn: torch.Tensor | None) -> Attend:
+    package = importlib.import_module("..", __package__)
+    if isinstance(pattern, RandomBlocks | RandomSelection):
+        attend = package.block_attention if isinstance(pattern, RandomBlocks) else package.selected_attention
+        return lambda call: attend(*call[:3], drawn, pattern.block_size, precision=precision)
+    return partial(_ours, precision)
 
 
 def _ours(precision: str, call: Capture) -> torch.Tensor:

@@ -8,13 +8,15 @@ from pathlib import Path
 
 from ..ops.precision import PRECISIONS
 
-PEERS = ("torch", "torch-cudnn", "torch-flash", "torch-efficient", "comfy-kitchen", "sageattention")
+TORCH = ("torch", "torch-cudnn", "torch-flash", "torch-efficient")
+DENSE_PEERS = (*TORCH, "comfy-kitchen", "sageattention")
+FLEX = ("flex", "flex-autotuned")
+PEERS = (*DENSE_PEERS, *FLEX, "fla")
+ALIASES = {"sage": "sageattention", "flexattention": "flex", "flash-linear-attention": "fla"}
 
 
-def add_comparison_arguments(parser: argparse.ArgumentParser) -> None:
-    add_names_argument(
-        parser, "--contenders", (*PRECISIONS, *PEERS), "our precisions and the peers to run", {"sage": "sageattention"}
-    )
+def add_comparison_arguments(parser: argparse.ArgumentParser, peers: Collection[str]) -> None:
+    add_names_argument(parser, "--contenders", (*PRECISIONS, *peers), "our precisions and the peers to run", ALIASES)
     parser.add_argument(
         "--consumer",
         action="store_true",

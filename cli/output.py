@@ -22,6 +22,9 @@ STYLES = {
     "torch-efficient": ("#aaaaaa", "D"),
     "comfy-kitchen": ("#e06c00", "^"),
     "sageattention": ("#b8348b", "v"),
+    "flex": ("#c0392b", "<"),
+    "flex-autotuned": ("#7b241c", ">"),
+    "fla": ("#7d3c98", "h"),
 }
 
 

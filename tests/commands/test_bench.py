@@ -69,12 +69,12 @@ def test_ratios_targets_and_means(tmp_path):
         result("flux", fast=1.0, torch_cudnn=1.2, comfy_kitchen=2.0),
         result("wan-480p", fast=1.0, torch_cudnn=6.0, comfy_kitchen=1.1, sageattention=0.3),
     ]
-    summary = BenchResults(False, measured).summary()
+    summary = BenchResults(measured).summary()
     assert "1.20x (1.35, MISSED)" in summary and "6.00x (1.8)" in summary
     assert "fast: 0.60x the best peer" in summary and "Long dense cases: wan-480p 0.30x" in summary
     assert "Meets 1 of 2 targets" in summary
 
-    proxy = BenchResults(True, [CaseResult(r.case.for_consumer_proxy(), r.measurements) for r in measured]).summary()
+    proxy = BenchResults([CaseResult(r.case.for_consumer_proxy(), r.measurements) for r in measured]).summary()
     assert "2.00x (1.3)" in proxy and "1.10x (1.15, MISSED)" in proxy
 
 
