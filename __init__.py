@@ -1,6 +1,7 @@
 """ClearAttention: 8-bit attention that is right at every length and mask."""
 
 from .ops.attention import attention, attention_varlen
+from .ops.blocks import block_attention, selected_attention
 from .ops.report import report
 from .patches.diffusers import AttnProcessor, apply, remove
 from .patches.sage import sageattn, sageattn_varlen
@@ -11,11 +12,13 @@ __all__ = [
     "apply",
     "attention",
     "attention_varlen",
+    "block_attention",
     "patched",
     "remove",
     "report",
     "sageattn",
     "sageattn_varlen",
+    "selected_attention",
 ]
 
 WEB_DIRECTORY = "web"

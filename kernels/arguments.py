@@ -1,7 +1,12 @@
-"""The arguments that every kernel takes: `(buffers, sizes, layer, C)`, with `C` the compile-time `Config`."""
+"""The arguments that every kernel takes: `(buffers, sizes, layer, C)`, with `C` the compile-time `Config`.
+
+The backward kernels take `grads` in place of `layer`.
+"""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
+
+from .constants import STRIP_ROWS
 
 
 class Buffers(NamedTuple):
@@ -18,6 +23,7 @@ class Buffers(NamedTuple):
     tally: Any
     # The rest is scratch memory, laid out by `workspace.py`.
     key_used: Any
+    ranges: Any  # for float16 gradients: the largest row of dO, of V and of d_lse that each key head meets
     best_bias: Any
     tile_kinds: Any
     tile_lists: Any
@@ -30,6 +36,8 @@ class Buffers(NamedTuple):
     probe_lse: Any
     row_risk: Any
     evidence: Any
+    row_lists: Any
+    row_stats: Any
 
 
 class Strides(NamedTuple):
@@ -63,8 +71,29 @@ class Sizes(NamedTuple):
     plan_heads: Any
     key_slots: Any  # quantised tiles per key head, over the whole batch
     tile_stride: Any  # programs that share one head's tiles in the quantising pass
-    shares: Any  # programs that share one head in the guard's probe, the repair, or the kernel for few keys
+    shares: Any  # programs to a head in the guard's probe, the repair and for few keys; or to a tile's gradients
     narrow_heads: Any  # trailing heads that the Hopper kernel cuts into shorter row blocks
+    bias_batch: Any  # the batch items and heads that the gradient of the bias has: all, or 1
+    bias_heads: Any
+
+
+class Gradients(NamedTuple):
+    """What the backward kernels need on top."""
+
+    d_out: Any
+    d_lse: Any
+    dq: Any
+    dk: Any
+    dv: Any
+    d_bias: Any
+    choosers: Any  # for selected blocks: the queries that chose each block, in order
+    first_choosers: Any  # and where each block's begin
+    out_strides: Strides  # the saved output may have been moved and brought back
+    d_out_strides: Strides
+    dq_strides: Strides
+    dk_strides: Strides  # where programs share a tile of keys, each has a batch of its own
+    dv_strides: Strides
+    d_bias_strides: Strides
 
 
 @dataclass(frozen=True)
@@ -93,6 +122,10 @@ class Config:
     mask_has_rows: bool = False
     mask_strided: bool = False  # its keys are not next to each other
     mask_aligned: bool = False
+    block_rows: int = 1  # the queries and keys that one entry of the mask stands for
+    block_keys: int = 1
+    grain: int = 1  # with a block mask, the side of the squares in which it is surveyed
+    selected: bool = False  # each query lists its blocks of keys, and a block of rows is one query's heads
     banded: bool = False  # causal or windowed
     has_q_lens: bool = False
     has_kv_lens: bool = False
@@ -101,6 +134,9 @@ class Config:
     aligned: bool = True  # rows of q, k and v are contiguous and start on 16 bytes
     negative_scale: bool = False
     after_torch: bool = False  # torch computes the output, and the kernel redoes only rows that it got wrong
+    row_step: int = 0  # in the backward pass, the rows that a tile of keys takes at a time
+    shared_tiles: bool = False  # several programs share those rows, and each stores its part in float32
+    bias_gradient: str = ""  # "rows" if it is wanted for each query, "keys" if summed over them
 
     # What the kernels that read only a few of these depend on.
     EVIDENCE_FIELDS: ClassVar = (
@@ -110,6 +146,7 @@ class Config:
         "overlap_launches",
         "mask",
         "mask_has_rows",
+        "grain",
         "banded",
         "has_q_lens",
         "has_kv_lens",
@@ -122,6 +159,9 @@ class Config:
         "mask_has_rows",
         "mask_strided",
         "mask_aligned",
+        "block_rows",
+        "block_keys",
+        "grain",
         "banded",
         "has_q_lens",
         "has_kv_lens",
@@ -134,7 +174,17 @@ class Config:
 
     @property
     def can_have_empty_rows(self) -> bool:
-        return self.mask != "" or self.banded or self.has_q_lens or self.has_kv_lens
+        return self.mask != "" or self.banded or self.has_q_lens or self.has_kv_lens or self.selected
+
+    @property
+    def partial_stages(self) -> int:
+        """A loop over partial tiles is pipelined only where there can be many."""
+        return self.stages if self.mask_has_rows or self.additive or self.selected else 1
+
+    @property
+    def strip_rows(self) -> int:
+        """The rows of a mask that one program surveys, if it has a plan for each row."""
+        return STRIP_ROWS if self.grain == 1 else self.grain
 
     @property
     def keys_vary_by_row(self) -> bool:

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from .arguments import Buffers, Sizes
-from .heads import Head, load_keys, load_queries, load_values, store_lse, store_output
+from .heads import Head, load_keys, load_queries, load_values, rows_from, store_lse, store_output
 from .masks import Schedule, best_bias, key_is_used, masked_logits, row_has_keys, scheduled_tile
 from .numerics import INF, LN_2, LOG2_E, any_of, dot16, is_finite, largest_size, narrow, widen
 
@@ -55,7 +55,7 @@ def attend_carefully(
     # This adds 0, unknown to the compiler, which would otherwise spill the caller's addresses to reuse them here.
     first_row += tl.minimum(layer, 0)
     for start in range(first_row, first_row + C.block_m, ROWS):
-        attend_rows(buffers, sizes, at, start + tl.arange(0, ROWS), schedule, layer, C)
+        attend_rows(buffers, sizes, at, rows_from(start, ROWS, C), schedule, layer, C)
 
 
 @triton.jit

@@ -16,6 +16,9 @@ STRIP_ROWS = 16
 # A tile list begins with its counts of full and partial tiles, then the first and last key in use.
 LIST_HEADER = 4
 
+# Gradients in float16 are scaled by this many measures of each key head.
+RANGE_FIELDS = 3
+
 # A key head has this many statistics, each with room for the largest head's channels.
 STATS_FIELDS = 5
 STATS_WIDTH = 256

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from .arguments import Buffers, Sizes
 from .careful import WIDE_LOGIT, attend_carefully
-from .heads import Head, clamp, load_keys, load_queries, load_values, locate_rows, store_lse, store_output
+from .heads import Head, clamp, load_keys, load_queries, load_values, locate_rows, rows_from, store_lse, store_output
 from .masks import Schedule, best_bias, key_is_used, masked_logits, row_has_keys, schedule_tiles, scheduled_tile
 from .numerics import INF, LN_2, LOG2_E, dot16, narrow, widen
 from .softmax import FP16_CEILING, LOWEST, weigh_scores
@@ -27,25 +27,29 @@ class Sums(NamedTuple):
 
 
 @triton.jit
-def empty_sums(ROWS: tl.constexpr, C: tl.constexpr) -> Sums:
+def empty_sums(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> Sums:
     lowest = tl.full([ROWS], LOWEST, tl.float32)
-    return Sums(tl.zeros([ROWS, C.block_v], tl.float32), tl.zeros([ROWS], tl.float32), lowest, lowest)
+    return Sums(tl.zeros([ROWS, WIDTH], tl.float32), tl.zeros([ROWS], tl.float32), lowest, lowest)
 
 
 @triton.jit
-def add_tile(
+def weigh_tile(
     buffers: Buffers,
     sizes: Sizes,
     at: Head,
     rows: tl.tensor,
-    keys: tl.tensor,
+    first: tl.tensor,
     q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
     sums: Sums,
     PARTIAL: tl.constexpr,
     C: tl.constexpr,
-) -> Sums:
+) -> tuple[tl.tensor, tl.tensor, tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]]:
+    """The keys and values from `first` on, and what `weigh_scores` makes of them."""
+    steps = tl.arange(0, C.block_n // C.tile_parts)
+    keys = first + steps
+    used = key_is_used(buffers, sizes, at, keys, C) if PARTIAL else tl.full(steps.shape, True, tl.int1)
+    k = load_keys(buffers, sizes, at, first, steps, used, C)
+    v = load_values(buffers, sizes, at, first, steps, used, C)
     scores = dot16(q, tl.trans(k))
     gain = tl.full(rows.shape, LOG2_E, tl.float32) * tl.abs(sizes.scale)
     if C.negative_scale:
@@ -53,9 +57,7 @@ def add_tile(
     if PARTIAL:
         scores, _ = masked_logits(buffers, sizes, at, rows[:, None], keys[None, :], scores, gain[:, None], C)
         gain = tl.full(rows.shape, 1.0, tl.float32)
-    weights, peak, unit, carry = weigh_scores(scores, 0, gain, sums.peak, sums.unit, "exact")
-    values = dot16(narrow(weights, v.dtype), v, sums.weighted * carry[:, None])
-    return Sums(values, sums.total * carry + tl.sum(weights, 1), peak, unit)
+    return k, v, weigh_scores(scores, 0, gain, sums.peak, sums.unit, "exact")
 
 
 @triton.jit
@@ -70,11 +72,10 @@ def visit_tile(
     PARTIAL: tl.constexpr,
     C: tl.constexpr,
 ) -> Sums:
-    steps = tl.arange(0, C.block_n // C.tile_parts)
-    used = key_is_used(buffers, sizes, at, first + steps, C) if PARTIAL else tl.full(steps.shape, True, tl.int1)
-    k = load_keys(buffers, sizes, at, first, steps, used, C)
-    v = load_values(buffers, sizes, at, first, steps, used, C)
-    return add_tile(buffers, sizes, at, rows, first + steps, q, k, v, sums, PARTIAL, C)
+    _, v, weighed = weigh_tile(buffers, sizes, at, rows, first, q, sums, PARTIAL, C)
+    weights, peak, unit, carry = weighed
+    values = dot16(narrow(weights, v.dtype), v, sums.weighted * carry[:, None])
+    return Sums(values, sums.total * carry + tl.sum(weights, 1), peak, unit)
 
 
 @triton.jit
@@ -122,9 +123,9 @@ def attend_exactly(
     buffers: Buffers, sizes: Sizes, at: Head, first_row: tl.tensor, layer: tl.int32, C: tl.constexpr
 ) -> None:
     """Compute and store one block of rows."""
-    rows = first_row + tl.arange(0, C.block_m)
+    rows = rows_from(first_row, C.block_m, C)
     q = load_queries(buffers, sizes, at, rows, C)
-    sums = empty_sums(C.block_m, C)
+    sums = empty_sums(C.block_m, C.block_v)
     schedule = schedule_tiles(buffers, sizes, at, first_row, C.block_m, C)
     some_key = 0
     if C.single_tile:
@@ -132,8 +133,7 @@ def attend_exactly(
     else:
         for step in range(schedule.full * C.tile_parts):
             sums = visit_tile(buffers, sizes, at, rows, scheduled_key(schedule, step, False, C), q, sums, False, C)
-        STAGES: tl.constexpr = C.stages if C.mask_has_rows or C.additive else 1
-        for step in tl.range(schedule.partial * C.tile_parts, num_stages=STAGES):
+        for step in tl.range(schedule.partial * C.tile_parts, num_stages=C.partial_stages):
             sums = visit_tile(buffers, sizes, at, rows, scheduled_key(schedule, step, True, C), q, sums, True, C)
         if schedule.full > 0:
             some_key = scheduled_key(schedule, 0, False, C)

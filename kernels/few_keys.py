@@ -36,7 +36,7 @@ def stream_rows(
     for start in range(first_row, end_row, C.block_m):
         rows = start + tl.arange(0, C.block_m)
         logits = dot16(load_queries(buffers, sizes, at, rows, C), tl.trans(k)) * gain + bias[None, :]
-        empty = empty_sums(C.block_m, C)
+        empty = empty_sums(C.block_m, C.block_v)
         weights, peak, unit, _carry = weigh_scores(logits, 0, empty.total + 1, empty.peak, empty.unit, "exact")
         sums = Sums(dot16(narrow(weights, v.dtype), v), tl.sum(weights, 1), peak, unit)
         margins += store_rows(buffers, sizes, at, rows, sums, level, C)

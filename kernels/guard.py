@@ -80,7 +80,7 @@ def probe_heads(buffers: Buffers, sizes: Sizes, layer: tl.int32, C: tl.constexpr
     picks = tl.arange(0, PROBE_ROWS)
     rows = probe_rows(at, picks)
     q = load_queries(buffers, sizes, at, rows, C)
-    sums = empty_sums(PROBE_ROWS, C)
+    sums = empty_sums(PROBE_ROWS, C.block_v)
     for first in range(share * C.block_n, at.k_len, sizes.shares * C.block_n):
         sums = visit_tile(buffers, sizes, at, rows, first, q, sums, True, C)
     slots = probe_slots(sizes, at, share, picks)

@@ -56,31 +56,65 @@ def open_head(buffers: Buffers, sizes: Sizes, batch: tl.tensor, head: tl.tensor,
 
 
 @triton.jit
+def with_heads(at: Head, head: tl.tensor, k_len: tl.tensor) -> Head:
+    """`at` for other query heads of the same key head. For selected blocks, `head` has one for each row."""
+    return Head(at.batch, head, at.kv_head, at.q_start, at.q_len, at.q_rows, at.k_start, k_len, at.k_slot)
+
+
+@triton.jit
+def locate_packed(
+    offsets: tl.tensor, sizes: Sizes, tokens: tl.tensor, block: tl.tensor, UNIT: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The sequence and head of the `block`-th block of `UNIT` packed tokens, and its number in the sequence."""
+    slots = tokens // UNIT + sizes.batch
+    slot = block % slots
+    batch = block * 0
+    end = sizes.batch
+    while end - batch > 1:
+        middle = (batch + end) // 2
+        started = tl.load(offsets + middle) // UNIT + middle <= slot
+        batch = tl.where(started, middle, batch)
+        end = tl.where(started, end, middle)
+    index = slot - clamp(tl.load(offsets + batch), 0, tokens) // UNIT - batch
+    return batch, block // slots, tl.where(index < 0, slots, index)
+
+
+@triton.jit
+def locate_query(
+    buffers: Buffers, sizes: Sizes, block: tl.tensor, ROWS: tl.constexpr, C: tl.constexpr
+) -> tuple[Head, tl.tensor]:
+    """`locate_rows` for selected blocks, where the rows are one query's heads. Spare rows repeat the last head."""
+    parts = tl.cdiv(sizes.group, ROWS)
+    query = block // parts % sizes.queries
+    first_head = block // parts // sizes.queries * sizes.group
+    at = open_head(buffers, sizes, first_head // sizes.heads, first_head % sizes.heads, C)
+    heads = at.head + tl.minimum(block % parts * ROWS + tl.arange(0, ROWS), sizes.group - 1)
+    return with_heads(at, heads, tl.minimum(at.k_len, query + 1 + sizes.right)), query
+
+
+@triton.jit
 def locate_rows(
     buffers: Buffers, sizes: Sizes, block: tl.tensor, ROWS: tl.constexpr, C: tl.constexpr
 ) -> tuple[Head, tl.tensor]:
     """The head and first row of the `block`-th block of `ROWS` query rows."""
-    if C.packed:
-        slots = sizes.queries // ROWS + sizes.batch
-        head = block // slots
-        slot = block % slots
-        batch = block * 0
-        end = sizes.batch
-        while end - batch > 1:
-            middle = (batch + end) // 2
-            started = tl.load(buffers.q_lens + middle) // ROWS + middle <= slot
-            batch = tl.where(started, middle, batch)
-            end = tl.where(started, end, middle)
-        at = open_head(buffers, sizes, batch, head, C)
-        index = slot - at.q_start // ROWS - batch
-        index = tl.where(index < 0, slots, index)
+    if C.selected:
+        at, first_row = locate_query(buffers, sizes, block, ROWS, C)
     else:
-        blocks = tl.cdiv(sizes.queries, ROWS)
-        index = block % blocks
-        if C.banded:
-            index = blocks - 1 - index  # later rows see more keys, so they start first
-        at = open_head(buffers, sizes, block // blocks // sizes.heads, block // blocks % sizes.heads, C)
-    return at, index * ROWS
+        if C.packed:
+            batch, head, index = locate_packed(buffers.q_lens, sizes, sizes.queries, block, ROWS)
+        else:
+            blocks = tl.cdiv(sizes.queries, ROWS)
+            batch, head, index = block // blocks // sizes.heads, block // blocks % sizes.heads, block % blocks
+            if C.banded:
+                index = blocks - 1 - index  # later rows see more keys, so they start first
+        at, first_row = open_head(buffers, sizes, batch, head, C), index * ROWS
+    return at, first_row
+
+
+@triton.jit
+def rows_from(first_row: tl.tensor, ROWS: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    """The query of each row of a block."""
+    return first_row + (tl.zeros([ROWS], tl.int32) if C.selected else tl.arange(0, ROWS))
 
 
 @triton.jit
@@ -103,6 +137,11 @@ def head_number(sizes: Sizes, at: Head) -> tl.tensor:
 
 
 @triton.jit
+def kv_number(sizes: Sizes, at: Head) -> tl.tensor:
+    return (at.batch * (sizes.heads // sizes.group) + at.kv_head).to(tl.int64)
+
+
+@triton.jit
 def row_offset(sizes: Sizes, at: Head, C: tl.constexpr) -> tl.tensor:
     """Where the head begins in a buffer with one number per query row."""
     head = at.head.to(tl.int64) if C.packed else head_number(sizes, at)
@@ -121,9 +160,14 @@ def token_pointers(
     C: tl.constexpr,
 ) -> tl.tensor:
     """[tokens, channels] pointers, counting tokens from `first`. Strides are 64-bit, so no offset wraps."""
-    start = base + batch * strides.batch + head * strides.head + first * strides.token
+    start = base + batch * strides.batch + first * strides.token
+    offsets = tokens * strides.token
+    if C.selected:  # there may be a head for each token
+        offsets += head * strides.head
+    else:
+        start += head * strides.head
     steps = channels if C.aligned else channels * strides.channel
-    return start + (tokens[:, None] * strides.token + steps[None, :])
+    return start + (offsets[:, None] + steps[None, :])
 
 
 @triton.jit
@@ -136,10 +180,24 @@ def within(wanted: tl.tensor, channels: tl.tensor, SIZE: tl.constexpr) -> tl.ten
 
 
 @triton.jit
+def load_rows(
+    base: tl.tensor,
+    strides: Strides,
+    at: Head,
+    rows: tl.tensor,
+    channels: tl.tensor,
+    wanted: tl.tensor,
+    SIZE: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """Rows of a tensor that has one for each query, with zeros for those not `wanted`."""
+    pointers = token_pointers(base, strides, at.batch, at.head, at.q_start, rows, channels, C)
+    return tl.load(pointers, within(wanted, channels, SIZE), 0.0)
+
+
+@triton.jit
 def load_queries(buffers: Buffers, sizes: Sizes, at: Head, rows: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    channels = tl.arange(0, C.block_d)
-    pointers = token_pointers(buffers.q, sizes.q, at.batch, at.head, at.q_start, rows, channels, C)
-    return tl.load(pointers, within(rows < at.q_len, channels, C.head_size), 0.0)
+    return load_rows(buffers.q, sizes.q, at, rows, tl.arange(0, C.block_d), rows < at.q_len, C.head_size, C)
 
 
 @triton.jit
@@ -165,8 +223,7 @@ def load_values(
 def load_output(
     buffers: Buffers, sizes: Sizes, at: Head, rows: tl.tensor, channels: tl.tensor, wanted: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    pointers = token_pointers(buffers.out, sizes.out, at.batch, at.head, at.q_start, rows, channels, C)
-    return tl.load(pointers, within(wanted, channels, C.value_size), 0.0)
+    return load_rows(buffers.out, sizes.out, at, rows, channels, wanted, C.value_size, C)
 
 
 @triton.jit

@@ -17,7 +17,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
-from .arguments import Buffers, Config, Sizes, Strides
+from .arguments import Buffers, Config, Gradients, Sizes, Strides
 from .numerics import INTERPRETED
 from .workspace import scratch_types
 
@@ -45,31 +45,45 @@ class Constants:
         return hashlib.sha256(repr(self.config).encode()).hexdigest()[:24]
 
 
+def strides_type(multiple: int) -> Strides:
+    outer = Typed("i64", multiple)
+    return Strides(outer, outer, outer, Typed("i64"))
+
+
+def own_strides_type(channels: int) -> Strides:
+    """For a tensor whose rows we laid out ourselves."""
+    return strides_type(8 if channels % 8 == 0 else 1)
+
+
 def argument_types(config: Config) -> tuple[Buffers, Sizes]:
     tokens = Typed("*" + config.dtype, 16 if config.aligned else 1)
     lengths = Typed("*i32")
-    mask = Typed("*" + (config.mask or "u8"), 16 if config.mask_aligned else 1)
+    mask_multiple = 16 if config.mask_aligned else 1
+    mask = Typed("*i32" if config.selected else "*" + (config.mask or "u8"), mask_multiple)
     scratch = [Typed("*" + name, 16) for name in scratch_types(config).values()]
     out = Typed("*" + config.dtype, 16)
     buffers = Buffers(tokens, tokens, tokens, out, Typed("*fp32"), mask, lengths, lengths, Typed("*i64"), *scratch)
-
-    def strides(multiple: int) -> Strides:
-        outer = Typed("i64", multiple)
-        return Strides(outer, outer, outer, Typed("i64"))
-
-    inputs = strides(8 if config.aligned else 1)
-    mask_multiple = 16 if config.mask_aligned else 1
+    inputs = strides_type(8 if config.aligned else 1)
     sizes = Sizes._make(Typed("i32") for _ in Sizes._fields)._replace(
         q=inputs,
         k=inputs,
         v=inputs,
-        out=strides(8 if config.value_size % 8 == 0 else 1),
-        mask=strides(mask_multiple),
+        out=own_strides_type(config.value_size),
+        mask=strides_type(mask_multiple),
         scale=Typed("fp32"),
         error_limit=Typed("fp32"),
         mask_keys=Typed("i32", mask_multiple),
     )
     return buffers, sizes
+
+
+def gradient_types(config: Config) -> Gradients:
+    rows = Typed("*" + config.dtype, 16)
+    keys = Typed("*fp32", 16) if config.shared_tiles else rows
+    d_bias = Typed("*" + (config.mask if config.bias_gradient == "rows" else "fp32"), 16)
+    pointers = rows, Typed("*fp32"), rows, keys, keys, d_bias, Typed("*i32"), Typed("*i64")
+    like_k, like_v = own_strides_type(config.head_size), own_strides_type(config.value_size)
+    return Gradients(*pointers, like_v, like_v, like_k, like_k, like_v, strides_type(1))
 
 
 def type_names(types: Any) -> Any:
@@ -85,13 +99,16 @@ def known_multiples(types: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tu
 
 
 def compile_kernel(kernel: Any, config: Config, target: GPUTarget) -> CompiledKernel:
-    types = argument_types(config)
-    extra_types, source_type = ["i32"], ASTSource
-    if "layer" not in kernel.arg_names:
+    types: list[Any] = [*argument_types(config)]
+    source_type = ASTSource
+    if "q_desc" in kernel.arg_names:
         from .descriptors import GluonASTSource, descriptor_types
 
-        extra_types, source_type = descriptor_types(config), GluonASTSource
-    signature = dict(zip(kernel.arg_names, [*map(type_names, types), *extra_types, "constexpr"], strict=True))
+        types += map(Typed, descriptor_types(config))
+        source_type = GluonASTSource
+    else:
+        types.append(gradient_types(config) if "grads" in kernel.arg_names else Typed("i32"))
+    signature = dict(zip(kernel.arg_names, [*map(type_names, types), "constexpr"], strict=True))
     options: dict[str, Any] = {"num_warps": config.warps, "num_stages": config.stages}
     if target.backend == "cuda":
         options |= {"maxnreg": config.registers, "launch_pdl": config.overlap_launches}

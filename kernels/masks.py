@@ -45,10 +45,17 @@ def tile_list(buffers: Buffers, sizes: Sizes, at: Head, first_row: tl.tensor, C:
 
 
 @triton.jit
-def key_used_flags(buffers: Buffers, sizes: Sizes, at: Head) -> tl.tensor:
+def selection(buffers: Buffers, sizes: Sizes, at: Head, rows: tl.tensor) -> tl.tensor:
+    """Where a query's count of selected blocks lies, followed by the blocks."""
+    return buffers.mask + at.batch * sizes.mask.batch + at.kv_head * sizes.mask.head + rows * sizes.mask.token
+
+
+@triton.jit
+def key_used_flags(buffers: Buffers, sizes: Sizes, at: Head, C: tl.constexpr) -> tl.tensor:
+    """There is a flag for every `C.grain` keys."""
     kv_heads = tl.cdiv(sizes.plan_heads, sizes.group)
     plane = tl.minimum(at.batch, sizes.plan_batch - 1) * kv_heads + tl.minimum(at.kv_head, kv_heads - 1)
-    return buffers.key_used + plane.to(tl.int64) * sizes.keys
+    return buffers.key_used + plane.to(tl.int64) * tl.cdiv(sizes.keys, C.grain)
 
 
 @triton.jit
@@ -56,7 +63,7 @@ def key_is_used(buffers: Buffers, sizes: Sizes, at: Head, keys: tl.tensor, C: tl
     """Whether any query sees each key. Other keys are never loaded, so they can hold anything."""
     used = keys < at.k_len
     if C.mask != "":
-        used = tl.load(key_used_flags(buffers, sizes, at) + keys, used, 0) != 0
+        used = tl.load(key_used_flags(buffers, sizes, at, C) + keys // C.grain, used, 0) != 0
     return used
 
 
@@ -75,7 +82,7 @@ def used_span(buffers: Buffers, sizes: Sizes, at: Head, C: tl.constexpr) -> tupl
 def best_bias(buffers: Buffers, sizes: Sizes, at: Head, rows: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """The largest bias that the mask gives each row; -inf for a row that it leaves no key."""
     if C.plan_per_row:
-        best = tl.load(buffers.best_bias + plan_number(sizes, at) * sizes.queries + rows, rows < at.q_len, -INF)
+        best = tl.load(buffers.best_bias + plan_number(sizes, at) * sizes.queries + rows, rows < at.q_len, 0.0)
     else:
         best = tl.load(buffers.best_bias + plan_number(sizes, at) + rows * 0)
     return best
@@ -84,7 +91,9 @@ def best_bias(buffers: Buffers, sizes: Sizes, at: Head, rows: tl.tensor, C: tl.c
 @triton.jit
 def row_has_keys(buffers: Buffers, sizes: Sizes, at: Head, rows: tl.tensor, C: tl.constexpr) -> tl.tensor:
     has_keys = (rows < at.q_len) & (at.k_len > 0)
-    if C.mask != "":
+    if C.selected:
+        has_keys = tl.load(selection(buffers, sizes, at, rows), has_keys, 0) > 0
+    elif C.mask != "":
         has_keys = has_keys & (best_bias(buffers, sizes, at, rows, C) != -INF)
     elif C.banded:
         has_keys = has_keys & (rows - sizes.left < at.k_len)
@@ -102,10 +111,11 @@ def read_mask(
         visible = visible & (keys <= rows + sizes.right) & (keys >= rows - sizes.left)
     if C.mask != "":
         pointers = buffers.mask + at.batch * sizes.mask.batch + at.head * sizes.mask.head
-        pointers += keys * sizes.mask.channel if C.mask_strided else keys
+        columns = keys // C.block_keys
+        pointers += columns * sizes.mask.channel if C.mask_strided else columns
         inside = keys < sizes.mask_keys
         if C.mask_has_rows:
-            pointers += rows * sizes.mask.token
+            pointers += rows // C.block_rows * sizes.mask.token
             inside = inside & (rows < at.q_len)
         entries = tl.load(pointers, inside, 0)
         if C.additive:
@@ -158,39 +168,70 @@ def masked_logits(
 
 
 @triton.jit
+def listed_schedule(listed: tl.tensor, wanted: tl.tensor, tokens: tl.tensor, TILE: tl.constexpr) -> Schedule:
+    full = tl.load(listed, wanted, 0)
+    return Schedule(full, tl.load(listed + 1, wanted, 0), full, full, listed + LIST_HEADER, tl.cdiv(tokens, TILE) - 1)
+
+
+@triton.jit
+def banded_schedule(
+    low: tl.tensor,
+    high: tl.tensor,
+    before: tl.tensor,
+    after: tl.tensor,
+    length: tl.tensor,
+    full_length: tl.tensor,
+    TILE: tl.constexpr,
+    C: tl.constexpr,
+) -> Schedule:
+    """The tiles of `length` tokens that positions `low` to `high` reach. Those past `full_length` are partial."""
+    first = length * 0
+    first_full = first
+    end = tl.cdiv(length, TILE)
+    end_full = full_length // TILE
+    if C.banded:
+        end = clamp((high + after) // TILE + 1, 0, end)
+        first = clamp((low - before) // TILE, 0, end)
+        first_full = clamp(tl.cdiv(high - before, TILE), first, end)
+        end_full = clamp(tl.minimum((low + after + 1) // TILE, end_full), first_full, end)
+    full = end_full - first_full
+    return Schedule(full, end - first - full, first, first_full, first, first)
+
+
+@triton.jit
 def schedule_tiles(
     buffers: Buffers, sizes: Sizes, at: Head, first_row: tl.tensor, row_count: tl.tensor, C: tl.constexpr
 ) -> Schedule:
     k_len = tl.where(first_row < at.q_len, at.k_len, 0)
-    first = k_len * 0
-    first_full = first
-    listed = buffers.tile_lists
-    if C.mask != "":
-        listed = tile_list(buffers, sizes, at, first_row, C)
-        full = tl.load(listed, k_len > 0, 0)
-        partial = tl.load(listed + 1, k_len > 0, 0)
+    if C.selected:
+        listed = selection(buffers, sizes, at, first_row)
+        schedule = Schedule(k_len * 0, tl.load(listed) * (C.block_keys // C.block_n), k_len, k_len, listed + 1, k_len)
+    elif C.mask != "":
+        schedule = listed_schedule(tile_list(buffers, sizes, at, first_row, C), k_len > 0, sizes.keys, C.block_n)
     else:
-        end = tl.cdiv(k_len, C.block_n)
-        end_full = k_len // C.block_n
-        if C.banded:
-            last_row = tl.minimum(first_row + row_count, at.q_len) - 1
-            end = clamp((last_row + sizes.right) // C.block_n + 1, 0, end)
-            first = clamp((first_row - sizes.left) // C.block_n, 0, end)
-            first_full = clamp(tl.cdiv(last_row - sizes.left, C.block_n), first, end)
-            end_full = clamp(tl.minimum((first_row + sizes.right + 1) // C.block_n, end_full), first_full, end)
-        full = end_full - first_full
-        partial = end - first - full
-    return Schedule(full, partial, first, first_full, listed + LIST_HEADER, tl.cdiv(sizes.keys, C.block_n) - 1)
+        last_row = tl.minimum(first_row + row_count, at.q_len) - 1
+        schedule = banded_schedule(first_row, last_row, sizes.left, sizes.right, k_len, k_len, C.block_n, C)
+    return schedule
 
 
 @triton.jit
-def scheduled_tile(schedule: Schedule, index: tl.tensor, PARTIAL: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    """The `index`-th full or partial tile."""
-    if C.mask != "":
+def schedule_entry(schedule: Schedule, index: tl.tensor, PARTIAL: tl.constexpr, LISTED: tl.constexpr) -> tl.tensor:
+    if LISTED:
         tile = tl.load(schedule.listed + (schedule.last_entry - index if PARTIAL else index))
     elif PARTIAL:
         tile = schedule.first + index
         tile += tl.where(tile < schedule.first_full, 0, schedule.full)
     else:
         tile = schedule.first_full + index
+    return tile
+
+
+@triton.jit
+def scheduled_tile(schedule: Schedule, index: tl.tensor, PARTIAL: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    """The `index`-th full or partial tile."""
+    if C.selected:
+        TILES: tl.constexpr = C.block_keys // C.block_n
+        tile = tl.load(schedule.listed + index // TILES) * TILES + index % TILES
+    else:
+        tile = schedule_entry(schedule, index, PARTIAL, C.mask != "")
     return tile

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from . import constants
 from .arguments import Buffers, Sizes
-from .heads import Head
+from .heads import Head, kv_number
 from .numerics import LOG2_E, dot16, largest_size, narrow
 from .softmax import in_operand_order
 
@@ -28,8 +28,7 @@ SINK_TILE = tl.constexpr(4)  # one number: 0 if V is centred on key 0's value, a
 
 @triton.jit
 def stats_pointer(buffers: Buffers, sizes: Sizes, at: Head, FIELD: tl.constexpr) -> tl.tensor:
-    kv_number = (at.batch * (sizes.heads // sizes.group) + at.kv_head).to(tl.int64)
-    return buffers.channel_stats + (kv_number * STATS_FIELDS + FIELD) * STATS_WIDTH
+    return buffers.channel_stats + (kv_number(sizes, at) * STATS_FIELDS + FIELD) * STATS_WIDTH
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 """Launch settings as pure functions of the problem and the GPU. Nothing here is timed at run time."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -66,9 +67,27 @@ def suits_hopper_kernel(base: Config, gpu: Gpu) -> bool:
     return gpu.gluon and base.aligned and max(base.block_d, base.block_v) <= 128 and not base.mask_has_rows
 
 
+def tile_side(block: int) -> int:
+    """The longest side of a tile that wastes little on a block mask: one that divides its blocks, or is small."""
+    return max(math.gcd(block, 128), min(64, padded(block + 1, 16) // 4))
+
+
 def tiled(base: Config, gpu: Gpu, block_m: int, block_n: int, warps: int, stages: int) -> Config:
     stages = 1 if gpu.is_amd else stages
+    if base.block_rows > 1:
+        least = 16 if base.pv == "exact" else 64
+        block_m = min(block_m, max(least, tile_side(base.block_rows)))
+        block_n = min(block_n, max(least, tile_side(base.block_keys)))
+        warps = min(warps, max(block_m // 16, base.block_v // 64))
+        base = replace(base, grain=math.gcd(base.block_rows, base.block_keys, block_m, block_n))
     return replace(base, block_m=block_m, block_n=block_n, plan_rows=block_m, warps=warps, stages=stages)
+
+
+def selected_settings(base: Config, gpu: Gpu, longest_tile: int = 64) -> Config:
+    """`base.block_m` is the number of query heads to a key head, rounded up."""
+    width = max(base.block_d, base.block_v)
+    block_n = math.gcd(base.block_keys, longest_tile, 64 if gpu.is_roomy or width <= 128 else 32)
+    return tiled(base, gpu, base.block_m, block_n, 4, 2)
 
 
 def exact_settings(base: Config, gpu: Gpu, queries: int, keys: int) -> Config:

@@ -29,17 +29,17 @@ class Sample(NamedTuple):
 def pick_keys(buffers: Buffers, sizes: Sizes, at: Head, C: tl.constexpr) -> Sample:
     """The first used key is among them, since that is where an attention sink usually sits."""
     first, span = used_span(buffers, sizes, at, C)
-    keys = first + spread_over(span)
+    keys = first + spread_over(span, SAMPLES)
     used = key_is_used(buffers, sizes, at, keys, C)
     count = tl.maximum(tl.sum(used.to(tl.float32), 0), 1.0) if C.mask != "" else SAMPLES * 1.0
     return Sample(keys, used, count, tl.maximum(tl.minimum(count, span * 1.0), 1.0))
 
 
 @triton.jit
-def spread_over(span: tl.tensor) -> tl.tensor:
+def spread_over(span: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     """Irregular places, so as not to fall on one column of an image."""
-    picks = tl.arange(0, SAMPLES)
-    return ((picks + (picks * picks * 5 & 15) / 16) * (span / SAMPLES)).to(tl.int32)
+    picks = tl.arange(0, COUNT)
+    return ((picks + (picks * picks * 5 & 15) / 16) * (span / COUNT)).to(tl.int32)
 
 
 @triton.jit
@@ -62,7 +62,7 @@ def energy_about(x: tl.tensor, centre: tl.tensor, sample: Sample, SIZE: tl.const
 
 @triton.jit
 def store_key_stats(buffers: Buffers, sizes: Sizes, at: Head, C: tl.constexpr) -> None:
-    rows = spread_over(at.q_len)
+    rows = spread_over(at.q_len, SAMPLES)
     heads = at.kv_head * sizes.group + tl.arange(0, SAMPLES) % sizes.group
     channels = tl.arange(0, C.block_d)
     starts = buffers.q + at.batch * sizes.q.batch + heads * sizes.q.head + (at.q_start + rows) * sizes.q.token

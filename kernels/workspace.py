@@ -3,7 +3,7 @@
 import torch
 
 from .arguments import Config, Sizes
-from .constants import EVIDENCE_FIELDS, JUDGE_PARTS, LIST_HEADER, PROBE_ROWS, STATS_FIELDS, STATS_WIDTH, STRIP_ROWS
+from .constants import EVIDENCE_FIELDS, JUDGE_PARTS, LIST_HEADER, PROBE_ROWS, RANGE_FIELDS, STATS_FIELDS, STATS_WIDTH
 
 TORCH_TYPES = {
     "u8": torch.uint8,
@@ -25,6 +25,7 @@ def scratch_types(config: Config) -> dict[str, str]:
     """Each scratch buffer's element type, in the order of `Buffers`."""
     return {
         "key_used": "u8",
+        "ranges": "i32",
         "best_bias": "fp32",
         "tile_kinds": "u8",
         "tile_lists": "i32",
@@ -37,24 +38,32 @@ def scratch_types(config: Config) -> dict[str, str]:
         "probe_lse": "fp32",
         "row_risk": "bf16",
         "evidence": "fp32",
+        "row_lists": "i32",
+        "row_stats": "fp32",
     }
 
 
 def scratch_counts(config: Config, sizes: Sizes) -> dict[str, int]:
     """Elements in each scratch buffer that the call uses."""
     counts: dict[str, int] = {}
+    heads = sizes.batch * sizes.heads
+    all_rows = (sizes.heads if config.packed else heads) * sizes.queries
     if config.mask:
         planes = sizes.plan_batch * sizes.plan_heads
         rows = sizes.queries if config.plan_per_row else 1
         tiles = ceil_div(sizes.keys, config.block_n)
         counts |= {
-            "key_used": sizes.plan_batch * ceil_div(sizes.plan_heads, sizes.group) * sizes.keys,
+            "key_used": sizes.plan_batch * ceil_div(sizes.plan_heads, sizes.group) * ceil_div(sizes.keys, config.grain),
             "best_bias": planes * rows,
-            "tile_kinds": planes * ceil_div(rows, STRIP_ROWS) * tiles,
+            "tile_kinds": planes * ceil_div(rows, config.strip_rows) * tiles,
             "tile_lists": planes * ceil_div(rows, config.plan_rows) * (LIST_HEADER + tiles),
         }
+        if config.row_step and config.plan_per_row:
+            counts["row_lists"] = planes * tiles * (LIST_HEADER + ceil_div(rows, config.row_step))
+    if config.row_step:
+        counts["row_stats"] = 2 * all_rows
+        counts["ranges"] = heads // sizes.group * RANGE_FIELDS if config.dtype == "fp16" else 0
     if config.pv != "exact":
-        heads = sizes.batch * sizes.heads
         slots = sizes.heads // sizes.group * sizes.key_slots
         counts |= {
             "k_tiles": slots * config.block_n * config.block_d,
@@ -64,7 +73,7 @@ def scratch_counts(config: Config, sizes: Sizes) -> dict[str, int]:
             "channel_stats": heads // sizes.group * STATS_FIELDS * STATS_WIDTH,
             "probe_out": heads * sizes.shares * PROBE_ROWS * config.block_v,
             "probe_lse": heads * sizes.shares * PROBE_ROWS,
-            "row_risk": 2 * (sizes.heads if config.packed else heads) * sizes.queries,
+            "row_risk": 2 * all_rows,
             "evidence": heads * JUDGE_PARTS * EVIDENCE_FIELDS,
         }
     return counts

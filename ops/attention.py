@@ -4,7 +4,18 @@ from typing import Any
 
 import torch
 
-from .dispatch import KernelCall, Result, cached_call, fingerprint, remember, remembered_calls, run_call
+from .dispatch import (
+    TRANSFORMED,
+    KernelCall,
+    Result,
+    cached_call,
+    fingerprint,
+    is_transformed,
+    needs_gradient,
+    remember,
+    remembered_calls,
+    run_call,
+)
 from .problem import Problem
 from .reference import Window
 from .traced import trace_call
@@ -45,7 +56,7 @@ def attention(
     if torch._C._is_any_autocast_enabled():
         q, k, v = autocast(q), autocast(k), autocast(v)
     key = None
-    if kv_lens is None and q_lens is None and not torch.compiler.is_compiling():
+    if kv_lens is None and q_lens is None and not torch.compiler.is_compiling() and not is_transformed():
         # A call just like an earlier one needs no validation and no routing.
         try:
             tensors = fingerprint(q), fingerprint(k), fingerprint(v), fingerprint(attn_mask)
@@ -61,11 +72,11 @@ def attention(
     problem = parse_batched(
         q, k, v, attn_mask, is_causal, scale, layout, kv_lens, q_lens, window, precision, return_lse
     )
-    if key is not None and isinstance(first_call := cached_call(problem), KernelCall):
-        remember(key, first_call.with_nhd_output() if layout == "NHD" else first_call)
-    out, lse = solve(problem, label)
-    out = out.transpose(1, 2) if layout == "NHD" else out
-    return (out, lse) if return_lse else out
+    if key is not None and not needs_gradient(q, k, v, attn_mask):
+        first_call = cached_call(problem)
+        if isinstance(first_call, KernelCall):
+            remember(key, first_call.with_nhd_output() if layout == "NHD" else first_call)
+    return finish(problem, layout, label)
 
 
 def attention_varlen(
@@ -109,4 +120,15 @@ def autocast(x: Any) -> Any:
 def solve(problem: Problem, label: str) -> Result:
     if torch.compiler.is_compiling():
         return trace_call(problem, label)
-    return run_call(cached_call(problem), problem, label)
+    call = TRANSFORMED if is_transformed() else cached_call(problem)
+    if isinstance(call, KernelCall) and needs_gradient(*problem[:4]):
+        return trace_call(problem, label)
+    return run_call(call, problem, label)
+
+
+def finish(problem: Problem, layout: str, label: str) -> Any:
+    """Solve a batched problem, and return what its caller asked for."""
+    check_label(label)
+    out, lse = solve(problem, label)
+    out = out.transpose(1, 2) if layout == "NHD" else out
+    return (out, lse) if problem.options.with_lse else out

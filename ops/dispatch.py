@@ -1,24 +1,28 @@
 """Run a validated problem on our kernels or on torch, and count which."""
 
 import copy
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from ..kernels.arguments import Config
 from ..kernels.settings import Gpu
+from .backward import BackwardCall
 from .fallback import attend_with_torch, fastest_torch_attention
-from .first_use import summarise
+from .first_use import Family, summarise
 from .problem import Problem, output_geometry
-from .report import TORCH_IS_FASTER, Shape, device_tally, layer_number, record_call, record_fallback
-from .routing import Route, choose_route, strides_of
+from .report import TORCH_IS_FASTER, device_tally, layer_number, record_call, record_fallback, warn_once
+from .routing import Route, choose_backward_route, choose_route, strides_of
 from .support import checked_gpu, find_gpu, unserved_reason
 
 Result = tuple[torch.Tensor, torch.Tensor | None]
 
 MAX_REMEMBERED_CALLS = 4096
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
-NO_BACKWARD = "the inputs need gradients, and the kernels have no backward pass"
+TRANSFORMED = "the call is inside torch.func or forward-mode differentiation"
 
 
 class KernelCall:
@@ -27,9 +31,8 @@ class KernelCall:
     def __init__(self, problem: Problem, route: Route, gpu: Gpu) -> None:
         from ..kernels.pipeline import Pipeline
 
-        sizes = route.sizes
         self.pipeline = Pipeline(*route, gpu, problem.q.device)
-        self.entry = route.name, Shape(sizes.batch, sizes.heads, sizes.queries, sizes.keys, route.config.head_size)
+        self.entry = route.name, route.shape
         self.shape, self.strides = output_geometry(problem)
         self.lse_shape = self.shape[:3] if problem.options.with_lse else None
         self.is_nhd = False
@@ -82,11 +85,11 @@ class TorchCall(KernelCall):
         return out, None
 
 
-remembered_calls: dict[tuple[object, ...], KernelCall] = {}
+remembered_calls: dict[tuple[object, ...], Any] = {}
 compile_failures: dict[tuple[Config, torch.device], str] = {}
 
 
-def remember(key: tuple[object, ...], call: KernelCall) -> None:
+def remember(key: tuple[object, ...], call: object) -> None:
     if len(remembered_calls) >= MAX_REMEMBERED_CALLS:
         remembered_calls.clear()
     remembered_calls[key] = call
@@ -113,27 +116,26 @@ def subclass_reason(*arguments: object) -> str | None:
     return None
 
 
-def prepare_call(problem: Problem) -> KernelCall | str:
-    """Our kernels for `problem`, or the reason why torch has to serve it."""
-    q, k, v, mask, _, _, options = problem
-    if q.numel() == 0 or v.numel() == 0:
-        return "an input is empty"
-    if needs_gradient(q, k, v, mask):
-        return NO_BACKWARD
-    if reason := subclass_reason(*problem[:6]) or unserved_reason(q, v):
-        return reason
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work, which the kernels would bypass."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def build_call(problem: Problem, choose: Callable[[Problem, Gpu], Route]) -> KernelCall | BackwardCall | str:
+    """The kernels that `choose` picks, once their family has passed its trial; or what went wrong with them."""
+    q = problem.q
     gpu = find_gpu(q.device)
     assert isinstance(gpu, Gpu)
-    if options.precision == "fp8" and not gpu.has_fp8:
-        raise ValueError(f"precision 'fp8' needs a GPU with FP8 (RTX 40, RDNA4 or later), not {gpu.arch}; use 'fast'")
-    gpu = checked_gpu(q.device, choose_route(problem, gpu).config.pv, q.dtype, q.shape[3])
+    config = choose(problem, gpu).config
+    gpu = checked_gpu(q.device, Family(config.pv, config.selected, config.row_step > 0), q.dtype, q.shape[3])
     if isinstance(gpu, str):
         return gpu
-    route = choose_route(problem, gpu)
+    route = choose(problem, gpu)
     if known_failure := compile_failures.get((route.config, q.device)):
         return known_failure
     try:
-        return (TorchCall if route.config.after_torch else KernelCall)(problem, route, gpu)
+        kind = BackwardCall if config.row_step else TorchCall if route.config.after_torch else KernelCall
+        return kind(problem, route, gpu)
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:
@@ -141,12 +143,42 @@ def prepare_call(problem: Problem) -> KernelCall | str:
         return compile_failures.setdefault((route.config, q.device), reason)
 
 
-def cached_call(problem: Problem) -> KernelCall | str:
-    key = (*map(fingerprint, problem[:6]), problem.options)
-    call = remembered_calls.get(key) or prepare_call(problem)
-    if isinstance(call, KernelCall):
+def declined_reason(problem: Problem) -> str | None:
+    if problem.q.numel() == 0 or problem.v.numel() == 0:
+        return "an input is empty"
+    return subclass_reason(*problem[:6]) or unserved_reason(problem.q, problem.v)
+
+
+def prepare_call(problem: Problem) -> Any:
+    """Our kernels for `problem`, in 16 bits if the 8-bit ones fail; or the reason why torch has to serve it."""
+    if reason := declined_reason(problem):
+        return reason
+    gpu = find_gpu(problem.q.device)
+    assert isinstance(gpu, Gpu)
+    if problem.options.precision == "fp8" and not gpu.has_fp8:
+        raise ValueError(f"precision 'fp8' needs a GPU with FP8 (RTX 40, RDNA4 or later), not {gpu.arch}; use 'fast'")
+    call = build_call(problem, choose_route)
+    if isinstance(call, str) and choose_route(problem, gpu).config.pv != "exact":
+        warn_once(f"ClearAttention is using its 16-bit kernel: {call}")
+        return build_call(problem._replace(options=problem.options._replace(precision="exact")), choose_route)
+    return call
+
+
+def cached(problem: Problem, purpose: object, prepare: Callable[[Problem], Any]) -> Any:
+    key = (*map(fingerprint, problem[:6]), problem.options, purpose)
+    call = remembered_calls.get(key)
+    if call is None and not isinstance(call := prepare(problem), str):
         remember(key, call)
     return call
+
+
+def cached_call(problem: Problem) -> KernelCall | str:
+    return cached(problem, "forward", prepare_call)
+
+
+def cached_backward(problem: Problem, with_bias: bool) -> BackwardCall | str:
+    choose = partial(choose_backward_route, with_bias=with_bias)
+    return cached(problem, with_bias, lambda problem: declined_reason(problem) or build_call(problem, choose))
 
 
 def run_call(call: KernelCall | str, problem: Problem, label: str) -> Result:

@@ -8,7 +8,8 @@ import torch
 
 from ..kernels.settings import Gpu
 from .problem import Problem, output_geometry, span
-from .reference import attention_by_definition, key_bias
+from .reference import CHUNK_SCORES, attention_by_definition, key_bias
+from .selection import selected_blocks
 
 # Not `torch.nn.functional`'s: users replace that one with ours.
 torch_attention = torch.ops.aten.scaled_dot_product_attention
@@ -36,7 +37,9 @@ def attend_batch(problem: Problem) -> tuple[torch.Tensor, torch.Tensor | None]:
     q, k, v, mask, q_lens, kv_lens, options = problem
     window = (options.left, options.right)
     if k.shape[2] == 0 or q.numel() == 0:  # cuDNN returns None for an empty batch
-        return q.new_zeros(*q.shape[:3], v.shape[3]), q.new_full(q.shape[:3], -torch.inf, dtype=torch.float32)
+        zero = sum(x[:0].sum() for x in (q, k, v))  # through which autograd reaches the inputs
+        lse = q.new_full(q.shape[:3], -torch.inf, dtype=torch.float32)
+        return q.new_zeros(*q.shape[:3], v.shape[3]) + zero, lse + zero
     wide = torch.promote_types(q.dtype, torch.float32)
     if options.with_lse:
         with torch.autocast(q.device.type, enabled=False):
@@ -61,9 +64,32 @@ def attend_batch(problem: Problem) -> tuple[torch.Tensor, torch.Tensor | None]:
     return torch_attention(q, k, v, bias, scale=options.scale).masked_fill(empty, 0), None
 
 
+def attend_blocks(problem: Problem) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Spell the blocks out as a mask, for as many rows at a time as keeps it small."""
+    q, k, v, blocks, _, kv_lens, options = problem
+    assert blocks is not None
+    keys = torch.arange(k.shape[2], device=q.device)
+    plain = options._replace(right=None, block_rows=1, block_keys=1)
+    step = max(1, CHUNK_SCORES // (q.shape[0] * q.shape[1] * len(keys)))
+    outs, lses = [], []
+    for start in range(0, q.shape[2], step):
+        rows = torch.arange(start, min(start + step, q.shape[2]), device=q.device)
+        mask = blocks[:, :, rows // options.block_rows]
+        if options.selected:
+            mask = selected_blocks(mask, len(keys), options.block_keys).repeat_interleave(q.shape[1] // k.shape[1], 1)
+        mask = mask[..., keys // options.block_keys]
+        mask = mask & (keys <= rows[:, None]) if options.right == 0 else mask
+        out, lse = attend_batch(Problem(q[:, :, start : start + step], k, v, mask, None, kv_lens, plain))
+        outs.append(out)
+        lses += [] if lse is None else [lse]
+    return torch.cat(outs, 2), torch.cat(lses, 2) if lses else None
+
+
 def attend_with_torch(problem: Problem) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The HND output, and the log-sum-exp if it was asked for."""
     q, k, v, _, q_offsets, k_offsets, options = problem
+    if options.block_keys > 1 and q.numel() and k.numel():
+        return attend_blocks(problem)
     if q_offsets is None or k_offsets is None or not options.packed:
         return attend_batch(problem)
     out = q.new_empty_strided(*output_geometry(problem)).zero_()

@@ -1,35 +1,78 @@
 """Try a family of kernels on a GPU before trusting it: some drivers compile them and return wrong numbers."""
 
+from typing import NamedTuple
+
 import torch
 
 from ..kernels.settings import Gpu
-from .precision import ERROR_BOUNDS
+from .backward import BackwardCall
+from .precision import ERROR_BOUNDS, GRADIENT_BOUNDS
 from .problem import Options, Problem, output_geometry
 from .reference import head_errors, reference_attention
-from .routing import choose_route
+from .report import TALLY_FIELDS
+from .routing import choose_backward_route, choose_route
+from .selection import list_selection
+
+TOKENS = 333
+BLOCK = 64
 
 
-def first_use_fault(device: torch.device, gpu: Gpu, pv: str, dtype: torch.dtype, head_size: int) -> str | None:
+class Family(NamedTuple):
+    pv: str = "exact"
+    selected: bool = False
+    backward: bool = False
+
+    @property
+    def name(self) -> str:
+        return "backward" if self.backward else "16-bit" if self.pv == "exact" else "8-bit"
+
+
+def trial_problem(family: Family, inputs: torch.Tensor) -> tuple[Problem, torch.Tensor | None]:
+    """A problem for `family`, and the mask that says the same to the reference."""
+    precision = "int8" if family.pv == "bf16" else family.pv
+    options = Options(inputs.shape[-1] ** -0.5, None, None, precision, False, False, False)
+    q, k, v = inputs
+    if not family.selected:
+        return Problem(q, k, v, None, None, None, options), None
+    blocks = torch.arange(TOKENS, device="cpu") // BLOCK
+    own = list_selection(blocks.view(1, 1, -1, 1).to(q.device), TOKENS, BLOCK, False)
+    return Problem(q, k, v, own, None, None, options._replace(block_keys=BLOCK)), blocks[:, None] == blocks
+
+
+def forward_is_right(problem: Problem, gpu: Gpu, expected: torch.Tensor) -> bool:
+    from ..kernels.pipeline import Pipeline
+
+    out = problem.q.new_full(output_geometry(problem)[0], torch.nan)
+    tally = out.new_zeros(TALLY_FIELDS, dtype=torch.int64)
+    Pipeline(*choose_route(problem, gpu), gpu, out.device)((*problem[:3], out, None, *problem[3:6], tally), 1)
+    return bool(head_errors(out.cpu(), expected).max() <= ERROR_BOUNDS[problem.options.precision] and tally[1] == 0)
+
+
+def backward_is_right(problem: Problem, gpu: Gpu, out: torch.Tensor, inputs: torch.Tensor) -> bool:
+    d_out = problem.v.flip(2)
+    (expected,) = torch.autograd.grad(out, inputs, d_out.cpu().double())
+    call = BackwardCall(problem, choose_backward_route(problem, gpu, False), gpu)
+    gradients = torch.cat(call.compute(problem, out.detach().to(d_out), d_out, None)[:3])
+    return bool(head_errors(gradients.cpu(), expected[:, 0]).max() <= GRADIENT_BOUNDS["exact"])
+
+
+def first_use_fault(device: torch.device, gpu: Gpu, family: Family, dtype: torch.dtype, head_size: int) -> str | None:
     """What went wrong, or None. The caller's dtype and head size are used, so that the compiled kernels are too."""
-    precision = "int8" if pv == "bf16" else pv
     head_size = max(head_size, 32)  # smaller heads are noisy enough to set off the guard
-    inputs = torch.randn(3, 1, 2, 333, head_size, generator=torch.Generator().manual_seed(0), device="cpu").to(dtype)
-    q, k, v = inputs.to(device)
-    problem = Problem(q, k, v, None, None, None, Options(head_size**-0.5, None, None, precision, False, False, False))
-    out = torch.full(output_geometry(problem)[0], torch.nan, dtype=dtype, device=device)
-    tally = torch.zeros(3, dtype=torch.int64, device=device)
+    generator = torch.Generator().manual_seed(0)
+    inputs = torch.randn(3, 1, 2, TOKENS, head_size, generator=generator, device="cpu").to(dtype)
+    problem, mask = trial_problem(family, inputs.to(device))
+    wide = inputs.double().requires_grad_(family.backward)
+    out = reference_attention(wide[0], wide[1], wide[2], mask)
     try:
-        from ..kernels.pipeline import Pipeline
-
-        Pipeline(*choose_route(problem, gpu), gpu, device)((q, k, v, out, None, None, None, None, tally), 1)
-        error = head_errors(out.cpu(), reference_attention(*inputs)).max().item()
+        is_right = (
+            backward_is_right(problem, gpu, out, wide) if family.backward else forward_is_right(problem, gpu, out)
+        )
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:
         return f"failed to compile or launch ({summarise(failure)})"
-    if not error <= ERROR_BOUNDS[precision] or tally[1] != 0:
-        return "gave wrong numbers on this GPU"
-    return None
+    return None if is_right else "gave wrong numbers on this GPU"
 
 
 def summarise(failure: Exception) -> str:

@@ -13,6 +13,13 @@ class Options(NamedTuple):
     with_lse: bool
     packed: bool  # the batch is one row of sequences, and the lengths are their cumulative offsets
     token_major: bool  # the output's memory order is NHD
+    block_rows: int = 1  # the queries and keys that one entry of the mask stands for
+    block_keys: int = 1
+
+    @property
+    def selected(self) -> bool:
+        """Whether the mask is each query's list of blocks, from `list_selection`."""
+        return self.block_rows == 1 and self.block_keys > 1
 
 
 class Problem(NamedTuple):

@@ -14,6 +14,7 @@ logger = logging.getLogger("clearattn")
 
 # Counted like any fallback, but it is a choice, so it is not logged as a warning.
 TORCH_IS_FASTER = "torch's own kernel is the faster at this shape"
+TALLY_FIELDS = 5
 
 
 class Shape(NamedTuple):
@@ -88,14 +89,20 @@ def record_call(route_and_shape: tuple[str, Shape]) -> None:
         _calls[route_and_shape] += 1
 
 
+def warn_once(message: str) -> None:
+    with _lock:
+        is_new = message not in _logged_reasons
+        _logged_reasons.add(message)
+    if is_new:
+        logger.warning("%s", message)
+
+
 def record_fallback(reason: str) -> None:
     """Count a call that stock attention serves, and log its reason the first time."""
     with _lock:
         _fallbacks[reason] += 1
-        is_new = reason not in _logged_reasons and reason != TORCH_IS_FASTER
-        _logged_reasons.add(reason)
-    if is_new:
-        logger.warning("ClearAttention is using stock attention: %s", reason)
+    if reason != TORCH_IS_FASTER:
+        warn_once(f"ClearAttention is using stock attention: {reason}")
 
 
 def note_fallback(reason: str) -> None:
@@ -119,7 +126,7 @@ def device_tally(device: torch.device) -> torch.Tensor:
     """What kernels count without telling the host, in the order in which `report` reads it."""
     if device not in _device_tallies:
         with _lock, torch.inference_mode(False):
-            _device_tallies.setdefault(device, torch.zeros(5, dtype=torch.int64, device=device))
+            _device_tallies.setdefault(device, torch.zeros(TALLY_FIELDS, dtype=torch.int64, device=device))
     return _device_tallies[device]
 
 

@@ -1,16 +1,19 @@
 """Choose the kernels and settings for a problem. It is a pure function of shapes, strides, options and the GPU."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from ..kernels import settings
 from ..kernels.arguments import Config, Sizes, Strides
+from ..kernels.backward_settings import backward_settings, count_tile_shares
 from ..kernels.settings import Gpu
 from ..kernels.workspace import ceil_div
-from .choice import choose_kernel
-from .precision import ERROR_BOUNDS
+from .choice import LONGEST_PROMPT, choose_kernel
+from .precision import ERROR_BOUNDS, GRADIENT_BOUNDS
 from .problem import Problem, output_geometry, span
+from .report import Shape
 
 TYPE_NAMES = {
     torch.bool: "u8",
@@ -26,6 +29,8 @@ ARITHMETIC_NAMES = {
 }
 # The guard's estimate is itself uncertain, so it acts at this share of the bound.
 GUARD_MARGIN = 0.85
+# The backward pass redoes a block of dQ when the forward pass's error may have cost it this share of the bound.
+REDO_MARGIN = 0.7
 
 
 class Route(NamedTuple):
@@ -33,7 +38,13 @@ class Route(NamedTuple):
     sizes: Sizes
 
     @property
+    def shape(self) -> Shape:
+        return Shape(self.sizes.batch, self.sizes.heads, self.sizes.queries, self.sizes.keys, self.config.head_size)
+
+    @property
     def name(self) -> str:
+        if self.config.row_step:
+            return "backward (16-bit)"
         if self.config.pv == "exact":
             return "exact (16-bit)"
         return f"{ARITHMETIC_NAMES[self.config.pv]}; {'Hopper' if self.config.hopper else 'portable'} kernel)"
@@ -61,21 +72,28 @@ def torch_is_safe(problem: Problem, base: Config) -> bool:
     return is_plain and is_regular and fits and not q.is_cpu  # the interpreter is there to run our kernels
 
 
-def choose_config(problem: Problem, gpu: Gpu, batch: int) -> Config:
+def batch_size(problem: Problem) -> int:
+    return len(problem.q_lens) - 1 if problem.q_lens is not None and problem.options.packed else problem.q.shape[0]
+
+
+def mean_lengths(problem: Problem) -> tuple[int, int]:
+    """Of the queries and keys. Packed sequences are routed by these."""
+    sequences = batch_size(problem) if problem.options.packed else 1
+    return ceil_div(problem.q.shape[2], sequences), ceil_div(problem.k.shape[2], sequences)
+
+
+def base_config(problem: Problem) -> Config:
+    """What follows from the problem alone."""
     q, k, v, mask, q_lens, kv_lens, options = problem
-    # Packed sequences are routed by their mean length.
-    queries, keys = (ceil_div(x.shape[2], batch if options.packed else 1) for x in (q, k))
-    mask_has_rows = mask is not None and mask.shape[2] > 1 and mask.stride(2) != 0
+    keys = k.shape[2]
     base = Config(
         dtype=TYPE_NAMES[q.dtype],
         head_size=q.shape[3],
         value_size=v.shape[3],
         block_d=settings.padded(q.shape[3], 16),
         block_v=settings.padded(v.shape[3], 16),
-        mask="" if mask is None else TYPE_NAMES[mask.dtype],
-        mask_has_rows=mask_has_rows,
-        mask_strided=mask is not None and keys > 1 and strides_of(mask.shape, mask.stride()).channel != 1,
-        mask_aligned=mask is not None and mask_has_rows and keys % 16 == 0 and rows_are_aligned(mask, 16),
+        block_rows=options.block_rows,
+        block_keys=options.block_keys,
         banded=options.left is not None or options.right is not None,
         has_q_lens=q_lens is not None,
         has_kv_lens=kv_lens is not None,
@@ -84,7 +102,28 @@ def choose_config(problem: Problem, gpu: Gpu, batch: int) -> Config:
         aligned=all(rows_are_aligned(x, 8) for x in (q, k, v)),
         negative_scale=options.scale < 0,
     )
-    heads = batch * q.shape[1]
+    if options.selected:
+        return replace(base, selected=True, banded=True, block_m=min(64, settings.padded(q.shape[1] // k.shape[1], 16)))
+    if mask is None:
+        return base
+    has_blocks = options.block_rows > 1
+    has_rows = mask.shape[2] > 1 and mask.stride(2) != 0
+    return replace(
+        base,
+        mask=TYPE_NAMES[mask.dtype],
+        mask_has_rows=has_rows or has_blocks,
+        mask_strided=keys > options.block_keys and strides_of(mask.shape, mask.stride()).channel != 1,
+        mask_aligned=has_rows and not has_blocks and keys % 16 == 0 and rows_are_aligned(mask, 16),
+    )
+
+
+def choose_config(problem: Problem, gpu: Gpu) -> Config:
+    q, k, v, mask, q_lens, kv_lens, options = problem
+    queries, keys = mean_lengths(problem)
+    base = base_config(problem)
+    if base.selected:
+        return settings.selected_settings(base, gpu)
+    heads = batch_size(problem) * q.shape[1]
     choice = choose_kernel(options.precision, base, gpu, heads, queries, keys, torch_is_safe(problem, base))
     if choice == "torch":
         return settings.repair_settings(base, gpu)
@@ -98,16 +137,14 @@ def choose_config(problem: Problem, gpu: Gpu, batch: int) -> Config:
     )
 
 
-def choose_route(problem: Problem, gpu: Gpu) -> Route:
+def measure_sizes(problem: Problem, config: Config, gpu: Gpu) -> Sizes:
     q, k, v, mask, q_lens, kv_lens, options = problem
     _, heads, queries, _ = q.shape
-    keys = k.shape[2]
-    batch = len(q_lens) - 1 if q_lens is not None and options.packed else q.shape[0]
-    config = choose_config(problem, gpu, batch)
+    batch, keys = batch_size(problem), k.shape[2]
     mask_strides = Strides(0, 0, 0, 0) if mask is None else strides_of(mask.shape, mask.stride())
     key_slots = keys // config.block_n + batch if options.packed else batch * ceil_div(keys, config.block_n)
     can_narrow = config.hopper and not config.packed and not config.plan_per_row
-    sizes = Sizes(
+    return Sizes(
         q=strides_of(q.shape, q.stride()),
         k=strides_of(k.shape, k.stride()),
         v=strides_of(v.shape, v.stride()),
@@ -131,5 +168,30 @@ def choose_route(problem: Problem, gpu: Gpu) -> Route:
         ),
         shares=settings.count_head_shares(config, gpu, batch * heads, queries, key_slots * config.block_n // batch),
         narrow_heads=settings.count_narrow_heads(gpu, batch * heads, queries) if can_narrow else 0,
+        bias_batch=batch,
+        bias_heads=heads,
     )
-    return Route(config, sizes)
+
+
+def choose_route(problem: Problem, gpu: Gpu) -> Route:
+    config = choose_config(problem, gpu)
+    return Route(config, measure_sizes(problem, config, gpu))
+
+
+def choose_backward_route(problem: Problem, gpu: Gpu, with_bias: bool) -> Route:
+    _, k, _, mask, _, kv_lens, options = problem
+    queries, keys = mean_lengths(problem)
+    config = backward_settings(base_config(problem), gpu, queries, keys)
+    sizes = measure_sizes(problem, config, gpu)
+    if mask is not None and with_bias:
+        config = replace(config, bias_gradient="rows" if mask.shape[2] > 1 else "keys")
+        if mask.shape[2] > 1:
+            sizes = sizes._replace(bias_batch=mask.shape[0], bias_heads=mask.shape[1])
+    busy_tiles = ceil_div(keys, config.block_n)
+    if mask is not None and config.selected:
+        busy_tiles = max(1, mask.shape[3] - 1) * config.block_keys // config.block_n
+    elif (mask is not None or kv_lens is not None) and keys <= min(LONGEST_PROMPT, queries // 4):
+        busy_tiles = min(busy_tiles, ceil_div(settings.HELD_KEYS, config.block_n))
+    shares = count_tile_shares(config, gpu, sizes.batch * k.shape[1] * busy_tiles, queries)
+    error_limit = REDO_MARGIN * GRADIENT_BOUNDS[options.precision]
+    return Route(replace(config, shared_tiles=shares > 1), sizes._replace(shares=shares, error_limit=error_limit))

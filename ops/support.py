@@ -10,18 +10,18 @@ import torch
 
 from ..kernels.settings import Gpu
 from .choice import eight_bit_arithmetic
-from .first_use import first_use_fault
+from .first_use import Family, first_use_fault
 from .report import device_tally, logger
 from .routing import ARITHMETIC_NAMES
 
 MAX_HEAD_SIZE = 256
 LEAST_TRITON = (3, 6)
 # The Triton release that goes with each torch release.
-TRITON_FOR_TORCH = {(2, 10): 6, (2, 11): 6, (2, 12): 7, (2, 13): 7, (2, 14): 8}
+TRITON_FOR_TORCH = {(2, 10): 6, (2, 11): 6, (2, 12): 7, (2, 13): 7, (2, 14): 8, (2, 16): 9}
 # The interpreter follows an RTX 40 card's settings, cut down to a few processors.
 INTERPRETER_GPU = Gpu("sm89", processors=2)
 
-_checked_gpus: dict[tuple[torch.device, Gpu, str], Gpu | str] = {}
+_checked_gpus: dict[tuple[torch.device, Gpu, Family], Gpu | str] = {}
 
 
 def release(version: str) -> tuple[int, int]:
@@ -68,31 +68,31 @@ def find_gpu(device: torch.device) -> Gpu | str:
     return Gpu(imitated, gpu.processors) if imitated else gpu
 
 
-def check_family(device: torch.device, gpu: Gpu, pv: str, dtype: torch.dtype, head_size: int) -> Gpu | str:
+def check_family(device: torch.device, gpu: Gpu, family: Family, dtype: torch.dtype, head_size: int) -> Gpu | str:
     device_tally(device)
-    fault = first_use_fault(device, gpu, pv, dtype, head_size)
-    if fault and gpu.gluon and pv != "exact":
+    fault = first_use_fault(device, gpu, family, dtype, head_size)
+    if fault and gpu.gluon and family.pv != "exact":
         logger.warning("ClearAttention is using its portable kernel, as the Hopper one %s", fault)
         gpu = replace(gpu, gluon=False)
-        fault = first_use_fault(device, gpu, pv, dtype, head_size)
+        fault = first_use_fault(device, gpu, family, dtype, head_size)
     if fault:
         windows = ", with the Visual C++ runtime and, in a portable Python, its `include` and `libs` folders"
-        return f"the kernel {fault}; Triton must match torch{windows * (sys.platform == 'win32')}; {triton_fix()}"
+        return f"the {family.name} kernel {fault}; Triton must match torch{windows * (sys.platform == 'win32')}; {triton_fix()}"
     return gpu
 
 
-def checked_gpu(device: torch.device, pv: str, dtype: torch.dtype, head_size: int) -> Gpu | str:
-    """As `find_gpu`, once the kernels for arithmetic `pv` have given right numbers on `device`."""
+def checked_gpu(device: torch.device, family: Family, dtype: torch.dtype, head_size: int) -> Gpu | str:
+    """As `find_gpu`, once a family of kernels has given right numbers on `device`."""
     gpu = find_gpu(device)
     if isinstance(gpu, str) or device.type == "cpu":
         return gpu
-    key = device, gpu, pv
+    key = device, gpu, family
     if key not in _checked_gpus:
         if torch.cuda.is_current_stream_capturing():
             return "the first call came while a CUDA graph was being captured; run one call before capturing"
         # A thread of its own is outside the caller's autocast, function modes and graph memory pools.
         with ThreadPoolExecutor(1) as thread:
-            _checked_gpus[key] = thread.submit(check_family, device, gpu, pv, dtype, head_size).result()
+            _checked_gpus[key] = thread.submit(check_family, device, gpu, family, dtype, head_size).result()
     return _checked_gpus[key]
 
 
@@ -102,7 +102,7 @@ def unserved_reason(q: torch.Tensor, v: torch.Tensor) -> str | None:
         return f"the inputs are {str(q.dtype).removeprefix('torch.')}; the kernels take float16 and bfloat16"
     if q.shape[-1] > MAX_HEAD_SIZE or v.shape[-1] > MAX_HEAD_SIZE:
         return f"the head size is over {MAX_HEAD_SIZE}"
-    gpu = checked_gpu(q.device, "exact", q.dtype, q.shape[-1])
+    gpu = checked_gpu(q.device, Family(), q.dtype, q.shape[-1])
     return gpu if isinstance(gpu, str) else None
 
 
@@ -114,7 +114,7 @@ def describe_device(device: torch.device) -> str:
     lines = []
     for precision in ("auto", "fast"):
         pv = eight_bit_arithmetic(precision, gpu)
-        checked = checked_gpu(device, pv, torch.bfloat16, 128)
+        checked = checked_gpu(device, Family(pv), torch.bfloat16, 128)
         if isinstance(checked, str):
             lines.append(f"{precision}: {checked}")
         else:

@@ -94,23 +94,28 @@ def check_shapes(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
             )
 
 
-def parse_mask(mask: object, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor | None:
+def check_placed(name: str, tensor: object, q: torch.Tensor) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor; got {type(tensor).__name__}")
+    if tensor.device != q.device:
+        raise ValueError(f"{name} must be on q's device, {q.device}; got {tensor.device}")
+
+
+def parse_broadcast(name: str, mask: torch.Tensor, shape: tuple[int, ...], axes: str) -> torch.Tensor:
+    if mask.dim() > 4 or any(
+        size != 1 and size != full for size, full in zip(mask.shape[::-1], shape[::-1], strict=False)
+    ):
+        raise ValueError(f"{name} of shape {tuple(mask.shape)} does not broadcast to {axes} = {shape}")
+    return mask[(None,) * (4 - mask.dim())]
+
+
+def parse_mask(mask: Any, q: torch.Tensor, k: torch.Tensor) -> torch.Tensor | None:
     if mask is None:
         return None
-    if not isinstance(mask, torch.Tensor):
-        raise TypeError(f"attn_mask must be a tensor or None; got {type(mask).__name__}")
+    check_placed("attn_mask", mask, q)
     if mask.dtype not in (torch.bool, torch.float16, torch.bfloat16, torch.float32, torch.float64):
         raise TypeError(f"attn_mask must be boolean (True attends) or floating-point (added); got {mask.dtype}")
-    if mask.device != q.device:
-        raise ValueError(f"attn_mask must be on q's device, {q.device}; got {mask.device}")
-    scores = (*q.shape[:3], k.shape[2])
-    if mask.dim() > 4 or any(
-        size != 1 and size != full for size, full in zip(mask.shape[::-1], scores[::-1], strict=False)
-    ):
-        raise ValueError(
-            f"attn_mask of shape {tuple(mask.shape)} does not broadcast to (batch, heads, queries, keys) = {scores}"
-        )
-    return mask[(None,) * (4 - mask.dim())]
+    return parse_broadcast("attn_mask", mask, (*q.shape[:3], k.shape[2]), "(batch, heads, queries, keys)")
 
 
 def parse_counts(name: str, counts: Any, limit: int, device: torch.device, cumulative: bool = False) -> torch.Tensor:

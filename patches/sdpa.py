@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..ops.attention import attention, autocast
-from ..ops.dispatch import NO_BACKWARD, needs_gradient, subclass_reason
+from ..ops.dispatch import subclass_reason
 from ..ops.precision import parse_precision
 from ..ops.report import note_fallback
 from ..ops.support import unserved_reason
@@ -41,8 +41,6 @@ def declined_reason(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, d
         return reason
     if query.is_nested:
         return "the inputs are nested tensors"
-    if needs_gradient(query, key, value, attn_mask):
-        return NO_BACKWARD
     if _mode_is_active("AttentionScoreSkipFunctionMode"):
         return "layer-skip guidance replaces this layer's attention"
     return None

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import clearattn
 import torch
-from clearattn.ops.precision import ERROR_BOUNDS
+from clearattn.ops.precision import ERROR_BOUNDS, GRADIENT_BOUNDS
 from clearattn.ops.reference import attention_by_definition, head_errors
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -94,3 +94,34 @@ def assert_junk_has_no_effect(kernel, q, k, v, hidden, mask=None, junk=JUNK, **o
         for x in (k, v):
             x.masked_fill_(hidden.to(DEVICE), value)
         assert torch.equal(run(kernel, q, k, v, mask, **options)[0], clean)
+
+
+def random_like(x, seed=1):
+    return torch.randn(x.shape, generator=torch.Generator().manual_seed(seed)).to(x.device, x.dtype)
+
+
+def gradients(attend, inputs, loss_scale=1.0):
+    """Of `attend`'s outputs, weighed at random. Rows without a key, whose log-sum-exp is -inf, are weighed too."""
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    outputs = attend(*leaves)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    weights = [(random_like(out).bfloat16() * loss_scale).to(out.dtype) for out in outputs]
+    return torch.autograd.grad(outputs, leaves, weights)
+
+
+def check_gradients(attend, define, inputs, precision="exact", loss_scale=1.0):
+    """Compare `attend`'s gradients with those of `define` in float64. Fails unless our kernels served both passes."""
+    clearattn.report(reset=True)
+    ours = gradients(attend, inputs, loss_scale)
+    ran = clearattn.report()
+    assert not ran.fallbacks and ran.routes["backward (16-bit)"] == 1 and ran.calls.total() == 2, ran
+    expected = gradients(define, [x.double() for x in inputs], loss_scale)
+    for name, x, found, wanted in zip("qkvb", inputs, ours, expected, strict=False):
+        assert found.shape == x.shape and found.dtype == x.dtype
+        found, wanted = (gradient[(None,) * (4 - x.dim())] for gradient in (found, wanted))
+        # A head with one key has no gradient in q and k, to which rounding errors could be relative.
+        error = (found - wanted).flatten(2).norm(dim=2) / wanted.flatten(2).norm(dim=2).clamp(min=1e-3 * loss_scale)
+        assert error.max() <= GRADIENT_BOUNDS[precision], f"d{name}: {error}"
+    for found, dv in zip(ours[1:3], [expected[2]] * 2, strict=True):
+        assert (found[(dv == 0).all(-1)] == 0).all(), "a hidden key must get no gradient"
+    return ours

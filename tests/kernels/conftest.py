@@ -53,7 +53,8 @@ def checked_addresses(monkeypatch):
 
     def interpret(kernel, config, programs, arguments, original=runner.interpret):
         spans.clear()
-        for buffer in filter(torch.numel, arguments[0]):
+        grads = arguments[2] if isinstance(arguments[2], tuple) else ()
+        for buffer in filter(torch.numel, filter(torch.is_tensor, (*arguments[0], *grads))):
             last = sum((size - 1) * stride for size, stride in zip(buffer.shape, buffer.stride(), strict=True))
             spans.append((buffer.data_ptr(), buffer.data_ptr() + last * buffer.element_size()))
         original(kernel, config, programs, arguments)

@@ -12,7 +12,7 @@ from itertools import product
 
 import torch
 from clearattn.kernels.launch import compile_kernel, sound_assembler
-from clearattn.kernels.pipeline import list_launches
+from clearattn.kernels.sequence import list_launches
 from clearattn.kernels.settings import Gpu
 from clearattn.ops.precision import PRECISIONS
 from clearattn.ops.routing import choose_route

@@ -1,0 +1,123 @@
+"""The first half of the backward pass: dQ, and each row's softmax terms for the second half.
+
+The softmax is summed afresh in 16 bits, so the gradients do not depend on how the forward pass was computed. Its output
+gives only a first guess at `delta`, the weighted mean of a row's dP, and the loop measures what that guess is off by.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .arguments import Buffers, Gradients, Sizes
+from .backward_terms import gradient_scale, load_d_lse, load_d_out, row_stats
+from .exact import Sums, empty_sums, scheduled_key, weigh_tile
+from .heads import Head, load_keys, load_queries, load_rows, locate_rows, rows_from, token_pointers, within
+from .masks import Schedule, key_is_used, row_has_keys, schedule_tiles, scheduled_tile, score_gain, used_span
+from .numerics import INF, dot16, narrow, widen
+from .statistics import spread_over
+
+SAMPLED_KEYS = tl.constexpr(16)
+
+
+class Rows(NamedTuple):
+    """What stays the same throughout a pass over the keys."""
+
+    numbers: tl.tensor
+    q: tl.tensor
+    d_out: tl.tensor
+    scale: tl.tensor  # see `gradient_scale`
+    delta: tl.tensor
+
+
+@triton.jit
+def add_to_dq(
+    buffers: Buffers,
+    sizes: Sizes,
+    at: Head,
+    rows: Rows,
+    first: tl.tensor,
+    sums: Sums,
+    excess: tl.tensor,
+    PARTIAL: tl.constexpr,
+    C: tl.constexpr,
+) -> tuple[Sums, tl.tensor]:
+    """`excess` sums dS as the product receives it, rounding included."""
+    k, v, weighed = weigh_tile(buffers, sizes, at, rows.numbers, first, rows.q, sums, PARTIAL, C)
+    weights, peak, unit, carry = weighed
+    d_weights = dot16(rows.d_out, tl.trans(v)) * rows.scale
+    d_scores = narrow(weights * (d_weights - (rows.delta * rows.scale)[:, None]), k.dtype)
+    dq = dot16(d_scores, k, sums.weighted * carry[:, None])
+    return Sums(dq, sums.total * carry + tl.sum(weights, 1), peak, unit), excess * carry + tl.sum(widen(d_scores), 1)
+
+
+@triton.jit
+def centre_of_keys(
+    buffers: Buffers, sizes: Sizes, at: Head, schedule: Schedule, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The mean of a few used keys, and their mean squared distance from it: infinite if they are too few to tell."""
+    if C.selected:
+        keys = tl.arange(0, SAMPLED_KEYS) * (C.block_n // SAMPLED_KEYS)
+        if schedule.partial > 0:
+            keys += scheduled_tile(schedule, spread_over(schedule.partial, SAMPLED_KEYS), True, C) * C.block_n
+    else:
+        first, span = used_span(buffers, sizes, at, C)
+        keys = first + spread_over(span, SAMPLED_KEYS)
+    used = key_is_used(buffers, sizes, at, keys, C) & (schedule.full + schedule.partial > 0)
+    k = widen(load_keys(buffers, sizes, at, 0, keys, used, C))
+    count = tl.sum(used.to(tl.float32), 0)
+    centre = tl.sum(k, 0) / tl.maximum(count, 1.0)
+    apart = tl.where(used[:, None], k - centre[None, :], 0.0)
+    return centre, tl.where(count > 1, tl.sum(apart * apart) / count, INF)
+
+
+@triton.jit
+def pass_over_keys(
+    buffers: Buffers, sizes: Sizes, grads: Gradients, at: Head, rows: Rows, schedule: Schedule, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Store dQ and the softmax terms. Returns the true `delta`, and whether the given one was close enough."""
+    sums = empty_sums(C.block_m, C.block_d)
+    excess = sums.total
+    if not C.selected:
+        for step in range(schedule.full * C.tile_parts):
+            first = scheduled_key(schedule, step, False, C)
+            sums, excess = add_to_dq(buffers, sizes, at, rows, first, sums, excess, False, C)
+    for step in tl.range(schedule.partial * C.tile_parts, num_stages=C.partial_stages):
+        first = scheduled_key(schedule, step, True, C)
+        sums, excess = add_to_dq(buffers, sizes, at, rows, first, sums, excess, True, C)
+
+    has_keys = row_has_keys(buffers, sizes, at, rows.numbers, C)
+    share = 1 / sums.total / rows.scale
+    miss = tl.where(has_keys, excess * share - load_d_lse(sizes, grads, at, rows.numbers, has_keys, C), 0.0)
+    delta = rows.delta + miss
+    lse_pointers, delta_pointers = row_stats(buffers, sizes, at, rows.numbers, C)
+    tl.store(lse_pointers, tl.where(has_keys, sums.unit + tl.log2(sums.total), INF), rows.numbers < at.q_len)
+    tl.store(delta_pointers, tl.where(has_keys, delta, 0.0), rows.numbers < at.q_len)
+
+    # The miss has added that much of the row's weighted mean key, for which the keys' centre stands in.
+    centre, spread = centre_of_keys(buffers, sizes, at, schedule, C)
+    dq = tl.where(has_keys[:, None], sums.weighted * share[:, None] - miss[:, None] * centre[None, :], 0.0)
+    missed = tl.sum(miss * miss, 0)
+    is_close = (missed == 0) | (missed * spread <= tl.sum(dq * dq) * (sizes.error_limit * sizes.error_limit))
+    dq *= score_gain(buffers, sizes, at, rows.numbers, tl.full([C.block_m], 1.0, tl.float32) * sizes.scale, C)[:, None]
+    channels = tl.arange(0, C.block_d)
+    pointers = token_pointers(grads.dq, grads.dq_strides, at.batch, at.head, at.q_start, rows.numbers, channels, C)
+    tl.store(pointers, narrow(dq, rows.q.dtype), within(rows.numbers < at.q_rows, channels, C.head_size))
+    return delta, is_close
+
+
+@triton.jit
+def query_gradients(buffers: Buffers, sizes: Sizes, grads: Gradients, C: tl.constexpr) -> None:
+    at, first_row = locate_rows(buffers, sizes, tl.program_id(0), C.block_m, C)
+    rows = rows_from(first_row, C.block_m, C)
+    has_keys = row_has_keys(buffers, sizes, at, rows, C)
+    q = load_queries(buffers, sizes, at, rows, C)
+    d_out = load_d_out(grads, at, rows, has_keys, C)
+    out = load_rows(buffers.out, grads.out_strides, at, rows, tl.arange(0, C.block_v), has_keys, C.value_size, C)
+    delta = tl.sum(widen(d_out) * widen(out), 1) - load_d_lse(sizes, grads, at, rows, has_keys, C)
+    scale = gradient_scale(buffers, sizes, at, C)
+    schedule = schedule_tiles(buffers, sizes, at, first_row, C.block_m, C)
+    passes_left = 2
+    while passes_left > 0:
+        delta, is_close = pass_over_keys(buffers, sizes, grads, at, Rows(rows, q, d_out, scale, delta), schedule, C)
+        passes_left = tl.where(is_close, 0, passes_left - 1)
