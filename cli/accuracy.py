@@ -5,9 +5,19 @@ from pathlib import Path
 
 from ..ops.hard_inputs import KINDS
 from ..ops.precision import PRECISIONS
-from .options import DENSE_PEERS, add_comparison_arguments, add_names_argument, prepare, whole_number
+from .options import (
+    DENSE_PEERS,
+    add_comparison_arguments,
+    add_names_argument,
+    add_sparse_arguments,
+    chosen_densities,
+    prepare,
+    whole_number,
+)
 
 CONTENDERS = (*PRECISIONS, "torch", "comfy-kitchen", "sageattention")
+SPARSE_CONTENDERS = ("auto", "fast", "comfy-kitchen")
+DENSITIES = (0.1, 0.15, 0.2, 0.3, 0.5)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("float16", "bfloat16"),
         help="round the inputs to this type first (default: a 16-bit capture's own, otherwise bfloat16)",
     )
+    add_sparse_arguments(parser, "measure sparse attention's error and time on the captures", DENSITIES)
     add_comparison_arguments(parser, DENSE_PEERS)
 
 
@@ -55,10 +66,19 @@ def capture_files(paths: list[Path]) -> dict[str, Path]:
     return short if len(short) == len(files) else {str(file): file for file in files.values()}
 
 
-def run(args: argparse.Namespace) -> int:
+def check_options(args: argparse.Namespace) -> None:
     if args.captures and args.tokens and not args.inputs:
         raise argparse.ArgumentTypeError("--tokens applies to the built-in inputs, not to captures")
-    files = capture_files(args.captures)
+    if args.sparse and (args.inputs or not args.captures):
+        raise argparse.ArgumentTypeError("--sparse takes only captures: the built-in inputs have no real structure")
+    dense_only = [name for name in args.contenders or () if name not in (*PRECISIONS, *SPARSE_CONTENDERS)]
+    if args.sparse and dense_only:
+        raise argparse.ArgumentTypeError(f"--contenders: {dense_only[0]} has no sparse attention to compare")
+
+
+def run(args: argparse.Namespace) -> int:
+    check_options(args)
+    files, densities = capture_files(args.captures), chosen_densities(args, DENSITIES)
 
     import torch
     from tqdm import tqdm
@@ -68,28 +88,35 @@ def run(args: argparse.Namespace) -> int:
     from .accuracy_results import AccuracyResults
     from .contenders import describe_machine, make_contender, require_kernels, usable_names
     from .output import machine_line, write_json
+    from .sparse_accuracy import measure_trials
+    from .sparse_results import SparseResults
 
     dtype = args.dtype and getattr(torch, args.dtype)
     # Every file is read once before any is measured, so that a bad one is reported at once.
     for file in files.values():
-        captured_call(file, args.layout, dtype, torch.device("cpu"))
+        if captured_call(file, args.layout, dtype, torch.device("cpu")).is_causal and args.sparse:
+            raise argparse.ArgumentTypeError(f"{file} is causal, and sparse attention is not")
     prepare(args)
     device = default_device()
     require_kernels(device)
-    names = usable_names(args.contenders or CONTENDERS, required=bool(args.contenders))
-    contenders, machine = [make_contender(name) for name in names], describe_machine(device, names)
+    default = SPARSE_CONTENDERS if args.sparse else CONTENDERS
+    names = usable_names(args.contenders or default, required=bool(args.contenders))
+    machine = describe_machine(device, names)
     title = machine_line(machine, args.consumer)
-    stem = f"accuracy{'-captures' if files else ''}{'-consumer' if args.consumer else ''}"
+    stem = f"accuracy{'-sparse' if args.sparse else '-captures' if files else ''}{'-consumer' if args.consumer else ''}"
 
     sources = [*((kind, None) for kind in args.inputs or ([] if files else KINDS)), *files.items()]
-    results = AccuracyResults([])
+    results = SparseResults([]) if args.sparse else AccuracyResults([])
     with tqdm(sources, unit="input") as progress, torch.inference_mode():
         for name, path in progress:
             if path is None:
                 call = built_in_call(name, args.tokens, dtype, device, args.seed)
             else:
                 call = captured_call(path, args.layout, dtype, device)
-            results.inputs.append(measure_input(name, call, contenders))
+            if isinstance(results, SparseResults):
+                results.trials += measure_trials(name, call, names, densities)
+            else:
+                results.inputs.append(measure_input(name, call, [make_contender(name) for name in names]))
             setting = {"machine": machine, "consumer": args.consumer, "seed": args.seed}
             write_json(args.out / f"{stem}.json", setting | results.as_json())
 
@@ -98,4 +125,4 @@ def run(args: argparse.Namespace) -> int:
     (args.out / f"{stem}.md").write_text(text, encoding="utf-8")
     results.draw(args.out / f"{stem}.png", title)
     print(f"Wrote {args.out / stem}.md, .png and .json")
-    return 1 if results.broke_a_bound else 0
+    return 1 if results.failed else 0

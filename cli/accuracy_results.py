@@ -45,7 +45,7 @@ class AccuracyResults:
         return [name for name in self.names if name not in PRECISIONS]
 
     @property
-    def broke_a_bound(self) -> bool:
+    def failed(self) -> bool:
         return any(self.totals(name).heads_over_bound for name in self.names)
 
     def counted(self, name: str) -> list[InputResult]:

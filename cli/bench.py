@@ -4,16 +4,38 @@ import argparse
 from dataclasses import asdict
 
 from ..ops.precision import PRECISIONS
-from .bench_cases import CONSUMER_TARGETS, SUITE, TRAINING_SUITE, Case, parse_shape, random_case
-from .options import PEERS, add_comparison_arguments, add_names_argument, prepare, whole_number
+from .bench_cases import (
+    CONSUMER_TARGETS,
+    SPARSE_CASES,
+    SPARSE_DENSITIES,
+    SUITE,
+    TEN_TIMES_FLUX,
+    TRAINING_SUITE,
+    Case,
+    parse_shape,
+    random_case,
+)
+from .options import (
+    OUR_DENSE,
+    PEERS,
+    add_comparison_arguments,
+    add_names_argument,
+    add_sparse_arguments,
+    chosen_densities,
+    prepare,
+    whole_number,
+)
+from .patterns import TopBlocks
 
-CONTENDERS = ("auto", "fast", "torch-cudnn", "torch-flash", "torch-efficient", "comfy-kitchen", "sageattention")
-TRAINING_CONTENDERS = ("auto", "torch-cudnn", "torch-flash", "torch-efficient", "flex", "fla")
+BACKENDS = ("torch-cudnn", "torch-flash", "torch-efficient")
+CONTENDERS = ("auto", "fast", *BACKENDS, "comfy-kitchen", "sageattention", OUR_DENSE)
+TRAINING_CONTENDERS = ("auto", *BACKENDS, "flex", "fla")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--training", action="store_true", help="time forward plus backward, on a suite of its own")
-    add_names_argument(parser, "--cases", ("all", *(SUITE | TRAINING_SUITE)), "suite cases to run")
+    add_sparse_arguments(parser, "time sparse attention, with and without regrouping", SPARSE_DENSITIES)
+    add_names_argument(parser, "--cases", ("all", *(SUITE | TRAINING_SUITE), TEN_TIMES_FLUX.name), "suite cases to run")
     parser.add_argument(
         "--offsets",
         nargs="+",
@@ -37,29 +59,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--rounds", type=whole_number(1, 1000), default=7, help="timed turns of each contender (default: 7)"
     )
-    add_comparison_arguments(parser, PEERS)
+    add_comparison_arguments(parser, (*PEERS, OUR_DENSE))
 
 
-def chosen_cases(args: argparse.Namespace) -> list[Case]:
+def named_cases(args: argparse.Namespace) -> list[Case]:
     """The suite runs when nothing else is asked for."""
-    if args.training and args.models:
-        raise argparse.ArgumentTypeError("--models times generation, so it does not go with --training")
-    known, names = TRAINING_SUITE if args.training else SUITE, args.cases or []
-    asked_for_others = (args.random or args.shape or args.models) and args.offsets == [0]
+    suite, names = TRAINING_SUITE if args.training else SUITE, args.cases or []
+    known = suite | {TEN_TIMES_FLUX.name: TEN_TIMES_FLUX.for_training() if args.training else TEN_TIMES_FLUX}
     if unknown := [name for name in names if name not in ("all", *known)]:
         hint = f"is not one of the training cases, {', '.join(known)}" if args.training else "needs --training"
         raise argparse.ArgumentTypeError(f"--cases: {unknown[0]!r} {hint}")
+    asked_for_others = (args.random or args.shape or args.models) and args.offsets == [0]
     if "all" in names:
-        names = list(known)
+        names = [*(SPARSE_CASES if args.sparse else suite), *(name for name in names if name != "all")]
     elif not names and not asked_for_others:
-        names = list(CONSUMER_TARGETS if args.consumer and known is SUITE else known)
-    suite = [known[name] for name in names]
+        names = list(SPARSE_CASES if args.sparse else CONSUMER_TARGETS if args.consumer and suite is SUITE else suite)
+    with_origins = (name for named in names for name in (known[named].grown_from, named) if name)
+    return [known[name] for name in dict.fromkeys(with_origins)]
+
+
+def chosen_cases(args: argparse.Namespace) -> list[Case]:
+    if len(modes := [flag for flag in ("models", "sparse", "training") if getattr(args, flag)]) > 1:
+        raise argparse.ArgumentTypeError(f"--{modes[0]} does not go with --{modes[1]}")
+    suite, densities = named_cases(args), chosen_densities(args, SPARSE_DENSITIES)
     others = [*(random_case(args.seed, number + 1) for number in range(args.random)), *args.shape]
     if args.training:
         others = [case.for_training() for case in others]
     elif args.consumer:
         suite, others = ([case.for_consumer_proxy() for case in cases] for cases in (suite, others))
-    return [case.offset_by(tokens) for case in suite for tokens in dict.fromkeys(args.offsets)] + others
+    cases = [case.offset_by(tokens) for case in suite for tokens in dict.fromkeys(args.offsets)] + others
+    if not args.sparse:
+        return cases
+    patterns = [TopBlocks(density, regroup) for regroup in (False, True) for density in densities]
+    return [case.made_sparse(pattern) for case in cases for pattern in patterns]
 
 
 def chosen_contenders(args: argparse.Namespace, cases: list[Case]) -> list[str]:
@@ -91,12 +123,12 @@ def run(args: argparse.Namespace) -> int:
 
     device = default_device()
     require_kernels(device)
-    if device.type != "cuda" and (args.models or len(cases) > len(args.shape)):
+    if device.type != "cuda" and (args.models or args.random or named_cases(args)):
         raise argparse.ArgumentTypeError("these shapes need a GPU; in Triton's interpreter, give a small --shape")
     names = usable_names(names, required=bool(args.contenders))
     machine = describe_machine(device, names)
     title, setting = machine_line(machine, args.consumer), {"machine": machine, "consumer": args.consumer}
-    stem = "-".join(["bench", *(flag for flag in ("training", "consumer") if getattr(args, flag))])
+    stem = "-".join(["bench", *(flag for flag in ("training", "sparse", "consumer") if getattr(args, flag))])
 
     results = BenchResults([])
     with tqdm(cases, unit="case", disable=not cases) as progress:

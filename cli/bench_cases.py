@@ -9,11 +9,12 @@ from typing import Any
 from ..ops.precision import PRECISIONS
 from ..ops.support import MAX_HEAD_SIZE
 from .options import FLEX, TORCH
-from .patterns import Pattern, RandomBlocks, RandomSelection
+from .patterns import Pattern, RandomBlocks, RandomSelection, TopBlocks
 
 # Speed over comfy-kitchen's that the RTX proxy aims for.
 CONSUMER_TARGETS = {"sd15": 1.3, "sdxl": 1.3, "flux": 1.3, "flux-2k": 1.15, "wan-480p": 1.15, "wan-720p": 1.15}
 LONG_DENSE = ("flux-2k", "wan-480p", "wan-720p")
+SPARSE_CASES, SPARSE_DENSITIES, SPARSE_TARGET = ("wan-480p", "wan-720p"), (0.1, 0.2, 0.3), 2.0
 UNTUNED_TARGETS = {"auto": 0.95, "fast": 0.95}
 # What a target is a multiple of: the fastest of these contenders.
 YARDSTICKS = {"torch's best": TORCH, "FlexAttention": FLEX} | {
@@ -37,6 +38,8 @@ class Case:
     key_heads: int | None = None
     pattern: Pattern = field(default_factory=Pattern)
     with_backward: bool = False
+    # The case that this one is a longer form of.
+    grown_from: str = ""
 
     @property
     def shape(self) -> str:
@@ -63,6 +66,17 @@ class Case:
         targets = dict.fromkeys(PRECISIONS, target) if target else {}
         return replace(self, targets=targets, is_long_dense=False, with_backward=True, **changes)
 
+    def made_sparse(self, pattern: TopBlocks) -> "Case":
+        has_target = self.name in SPARSE_CASES and pattern.density in SPARSE_DENSITIES
+        return replace(
+            self,
+            name=f"{self.name} {pattern}",
+            targets=dict.fromkeys(PRECISIONS, SPARSE_TARGET) if has_target else {},
+            is_long_dense=False,
+            yardstick="comfy-kitchen",
+            pattern=pattern,
+        )
+
 
 SUITE = {
     name: Case(name, *shape, {"auto": auto, "fast": fast}, visible, name in LONG_DENSE)
@@ -81,6 +95,8 @@ SUITE = {
         ("temporal", (8192, 8, 16, 16, 40), None, 6, 6),
     )
 }
+# In no suite, so that it runs only when named.
+TEN_TIMES_FLUX = Case("flux-10x", 1, 24, 46080, 46080, 128, grown_from="flux")
 TENTH_OF_BLOCKS = {"pattern": RandomBlocks(0.1, 128), "yardstick": "FlexAttention"}
 TRAINING_SUITE = {
     case.name: case

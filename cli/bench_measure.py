@@ -21,6 +21,8 @@ ROUND_BUDGET_MS = 70
 MAX_INPUT_SETS = 64
 # A peer with a larger error on Gaussian input has not computed attention, so its time is no yardstick.
 PEER_ERROR_LIMIT = 0.15
+# Gaussian input has no blocks that matter most, so a sparse answer can only be closer than zeros are.
+SPARSE_ERROR_LIMIT = 0.95
 
 
 @dataclass
@@ -31,6 +33,7 @@ class Measurement:
     error: float | None = None
     # Of dQ, dK and dV.
     gradient_errors: Sequence[float] = ()
+    density: float | None = None
     samples_ms: Sequence[float] = ()
     route: str = ""
     guarded_heads: int = 0
@@ -113,19 +116,20 @@ def _first_call(contender: Contender, call: Capture, check: SpotCheck | Gradient
     except Exception as error:
         traceback.print_exc()
         return Measurement(problem=f"FAILED: {type(error).__name__}")
-    measured = check.error(out)
+    measured, density = check.error(out), contender.density(ran)
     gradient_errors = check.gradient_errors(gradients) if isinstance(check, GradientCheck) else []
     problem = ""
     for what, errors, bounds in (
         ("gradient error", gradient_errors, GRADIENT_BOUNDS),
         ("error", [measured], ERROR_BOUNDS),
     ):
-        limit = bounds.get(contender.name, PEER_ERROR_LIMIT)
+        limit = SPARSE_ERROR_LIMIT if density else bounds.get(contender.name, PEER_ERROR_LIMIT)
         if not all(error <= limit for error in errors):
             problem = f"{'FAILED' if contender.is_ours else 'wrong'}: {what} over {limit}"
     return Measurement(
         error=measured,
         gradient_errors=gradient_errors,
+        density=density,
         route=describe_route(ran),
         guarded_heads=ran.guarded_heads,
         fell_back=bool(ran.fallbacks),

@@ -2,14 +2,14 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from ..ops.precision import PRECISIONS
 from .bench_cases import Case
 from .bench_measure import Measurement
-from .options import PEERS
+from .options import OUR_DENSE, PEERS
 from .output import cell, dot_chart, geometric_mean, table
 
 
@@ -97,7 +97,17 @@ class BenchResults:
                 cell(m.peak_memory_in_q, ".2f"),
                 cell(m.error, ".4f"),
                 *([", ".join(f"{error:.4f}" for error in m.gradient_errors)] if self.with_backward else []),
-                "; ".join(filter(None, [m.problem, m.route, cell(m.guarded_heads or None, "d", " heads redone")])),
+                "; ".join(
+                    filter(
+                        None,
+                        [
+                            m.problem,
+                            m.route,
+                            cell(m.density, ".1%", " computed"),
+                            cell(m.guarded_heads or None, "d", " heads redone"),
+                        ],
+                    )
+                ),
             ]
             for result in self.cases
             for name, m in result.measurements.items()
@@ -109,12 +119,15 @@ class BenchResults:
         is_mixed = len(self.yardsticks) > 1
         label = "yardstick" if is_mixed else self.yardsticks[0]
         header = ["Case", "B, H, Lq, Lk, D", "Best peer, ms", *(["Yardstick"] if is_mixed else [])]
+        has_dense = any(OUR_DENSE in result.measurements for result in self.cases)
+        header += ["Our dense call, ms"] if has_dense else []
         header += [column for name in self.precisions for column in (f"{name}, ms", f"over {label} (target)")]
         rows = []
         for result in self.cases:
             peer = result.fastest(PEERS)
             row = [result.case.name, result.case.shape, f"{result.times[peer]:.4g} {peer}" if peer else ""]
             row += [result.case.yardstick] if is_mixed else []
+            row += [cell(result.times.get(OUR_DENSE), ".4g")] if has_dense else []
             for name in self.precisions:
                 verdict, measurement = self.meets_target(result, name), result.measurements[name]
                 target = "" if verdict is None else f" ({result.case.targets[name]:g}{'' if verdict else ', MISSED'})"
@@ -124,7 +137,21 @@ class BenchResults:
                     cell(result.speed(name, result.case.rivals), ".2f", "x") + target,
                 ]
             rows.append(row)
-        return "\n\n".join([table(header, rows), *map(self._verdict, self.precisions)])
+        return "\n\n".join([table(header, rows), *map(self._verdict, self.precisions), *self._growth()])
+
+    def _growth(self) -> Iterator[str]:
+        """How time and memory grew from a case to its longer form."""
+        by_name = {result.case.name: result for result in self.cases}
+        for long in self.cases:
+            if (short := by_name.get(long.case.grown_from)) is None:
+                continue
+            length = long.case.keys / short.case.keys
+            for name in (name for name in self.precisions if name in long.times and name in short.times):
+                times = long.times[name] / short.times[name]
+                text = f"{name}: {length:.3g}x the length of {short.case.name} is {length**2:.3g}x the arithmetic,"
+                text += f" and takes {times:.3g}x the time{'' if times <= length**2 else ' (MISSED)'}"
+                before, after = (result.measurements[name].peak_memory_in_q for result in (short, long))
+                yield f"{text} and {length * after / before:.3g}x the memory." if before and after else f"{text}."
 
     def _verdict(self, name: str) -> str:
         speeds = {result.case.name: speed for result in self.cases if (speed := result.speed(name, PEERS))}

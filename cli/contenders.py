@@ -14,12 +14,15 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..ops.attention import attention
+from ..ops.blocks import block_attention, selected_attention
 from ..ops.captures import Capture
 from ..ops.precision import PRECISIONS
 from ..ops.report import Report
 from ..ops.support import unserved_reason
 from ..ops.trial import observe
-from .patterns import Pattern, RandomBlocks, RandomSelection
+from .options import OUR_DENSE
+from .patterns import Pattern, RandomBlocks, RandomSelection, TopBlocks
+from .sol_attn import SolAttn
 from .sparse_peers import Attend, fla_call, flex_call
 
 # The math backend is absent: it would need terabytes for the long cases, and seconds for the others.
@@ -44,10 +47,11 @@ class Contender:
     attend: Attend
     # Entered around many calls, since choosing a torch backend costs as much host time as the call.
     context: Callable[[], AbstractContextManager[object]] = nullcontext
+    is_ours: bool = False
 
-    @property
-    def is_ours(self) -> bool:
-        return self.name in PRECISIONS
+    def density(self, ran: Report) -> float | None:
+        """The share of the scores that a sparse call, which reported `ran`, computed exactly."""
+        return self.attend.density if isinstance(self.attend, SolAttn) else ran.density
 
     def run(self, call: Capture, upstream: torch.Tensor | None = None) -> tuple[torch.Tensor, ...]:
         """The output and, given the `upstream` gradient, the gradients of Q, K and V."""
@@ -106,7 +110,11 @@ def make_contender(name: str, pattern: Pattern = DENSE, drawn: torch.Tensor | No
     if name in TORCH_BACKENDS:
         return Contender(name, _torch, partial(sdpa_kernel, TORCH_BACKENDS[name]))
     if name in PRECISIONS:
-        return Contender(name, _our_call(name, pattern, drawn))
+        return Contender(name, _our_call(name, pattern, drawn), is_ours=True)
+    if name == OUR_DENSE:
+        return Contender(name, partial(_ours, "auto"), is_ours=True)
+    if isinstance(pattern, TopBlocks):
+        return Contender(name, SolAttn(pattern))
     if isinstance(pattern, RandomBlocks):
         assert drawn is not None
         return Contender(name, flex_call(drawn, pattern.block_size, autotune=name == "flex-autotuned"))
@@ -121,10 +129,14 @@ def make_contender(name: str, pattern: Pattern = DENSE, drawn: torch.Tensor | No
 
 
 def _our_call(precision: str, pattern: Pattern, drawn: torch.Tensor | None) -> Attend:
-    package = importlib.import_module("..", __package__)
     if isinstance(pattern, RandomBlocks | RandomSelection):
-        attend = package.block_attention if isinstance(pattern, RandomBlocks) else package.selected_attention
+        assert drawn is not None
+        attend = block_attention if isinstance(pattern, RandomBlocks) else selected_attention
         return lambda call: attend(*call[:3], drawn, pattern.block_size, precision=precision)
+    if isinstance(pattern, TopBlocks):
+        package = importlib.import_module("..", __package__)
+        options = {"density": pattern.density, "regroup": pattern.regroup, "precision": precision}
+        return lambda call: package.sparse_attention(*call[:4], scale=call.scale, **options)
     return partial(_ours, precision)
 
 

@@ -12,6 +12,8 @@ TORCH = ("torch", "torch-cudnn", "torch-flash", "torch-efficient")
 DENSE_PEERS = (*TORCH, "comfy-kitchen", "sageattention")
 FLEX = ("flex", "flex-autotuned")
 PEERS = (*DENSE_PEERS, *FLEX, "fla")
+# Our dense call at the default precision, beside sparse ones.
+OUR_DENSE = "dense"
 ALIASES = {"sage": "sageattention", "flexattention": "flex", "flash-linear-attention": "fla"}
 
 
@@ -29,6 +31,35 @@ def add_comparison_arguments(parser: argparse.ArgumentParser, peers: Collection[
         default=Path("clearattn-results"),
         help="folder for the table, chart and JSON (default: clearattn-results)",
     )
+
+
+def add_sparse_arguments(parser: argparse.ArgumentParser, purpose: str, default: Collection[float]) -> None:
+    parser.add_argument("--sparse", action="store_true", help=purpose)
+    parser.add_argument(
+        "--densities",
+        nargs="+",
+        type=_parse_densities,
+        action=_JoinLists,
+        metavar="SHARE",
+        help=f"with --sparse: shares of the scores, as 0.1 or 10%% (default: {', '.join(map(str, default))})",
+    )
+
+
+def _parse_densities(text: str) -> list[float]:
+    shares = []
+    for word in re.findall(r"[^\s,;]+", re.sub(r"\s+%", "%", text)):
+        is_number = re.fullmatch(r"(\d+\.?\d*|\.\d+)%?", word)
+        share = float(word.removesuffix("%")) / (100 if word.endswith("%") else 1) if is_number else 0
+        if not 0 < share < 1:
+            raise argparse.ArgumentTypeError(f"must be above 0 and below 1, such as 0.1 or 10%; got {word!r}")
+        shares.append(share)
+    return shares
+
+
+def chosen_densities(args: argparse.Namespace, default: Collection[float]) -> list[float]:
+    if args.densities and not args.sparse:
+        raise argparse.ArgumentTypeError("--densities needs --sparse")
+    return args.densities or list(default)
 
 
 def prepare(args: argparse.Namespace) -> None:
@@ -55,18 +86,18 @@ def add_names_argument(
         return names
 
     parser.add_argument(
-        flag, nargs="+", type=parse, action=_JoinNames, metavar="NAME", help=f"{purpose}: {', '.join(known)}"
+        flag, nargs="+", type=parse, action=_JoinLists, metavar="NAME", help=f"{purpose}: {', '.join(known)}"
     )
 
 
-class _JoinNames(argparse.Action):
+class _JoinLists(argparse.Action):
     def __call__(
         self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: object, flag: str | None = None
     ) -> None:
         assert isinstance(values, list)
         names = [*(getattr(namespace, self.dest) or []), *(name for group in values for name in group)]
         if not names:
-            raise argparse.ArgumentError(self, "expected at least one name")
+            raise argparse.ArgumentError(self, f"expected at least one {str(self.metavar).lower()}")
         setattr(namespace, self.dest, list(dict.fromkeys(names)))
 
 

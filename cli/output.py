@@ -3,6 +3,7 @@
 import json
 import math
 import statistics
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -25,7 +26,9 @@ STYLES = {
     "flex": ("#c0392b", "<"),
     "flex-autotuned": ("#7b241c", ">"),
     "fla": ("#7d3c98", "h"),
+    "dense": ("#555555", "X"),
 }
+SETTING_STYLES = [("-", "o"), ("--", "s"), (":", "D"), ("-.", "^"), (":", "v")]
 
 
 def geometric_mean(values: Iterable[float]) -> float | None:
@@ -95,4 +98,33 @@ def dot_chart(
     figure.suptitle(title, fontsize=10, parse_math=False)
     if names:
         figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    figure.savefig(path, dpi=130)
+
+
+def curve_chart(
+    path: Path,
+    curves: Mapping[tuple[str, str], Sequence[tuple[float, float, str]]],
+    *,
+    ours: Iterable[str],
+    title: str,
+    x_label: str,
+    y_label: str,
+) -> None:
+    """A curve for each contender and setting, through (x, y, note) points. A contender's first shows its notes."""
+    figure = Figure(figsize=(10, 6.5), layout="constrained")
+    axes = figure.subplots()
+    drawn: Counter[str] = Counter()
+    for (name, setting), points in curves.items():
+        colour, (dashes, marker) = STYLES[name][0], SETTING_STYLES[drawn[name]]
+        label, fill = (f"ClearAttention {name}", colour) if name in ours else (name, "none")
+        xs, ys, _ = zip(*points, strict=True)
+        axes.plot(xs, ys, color=colour, linestyle=dashes, marker=marker, mfc=fill, label=f"{label}, {setting}")
+        for x, y, note in [] if drawn[name] else points:
+            axes.annotate(note, (x, y), xytext=(5, -10), textcoords="offset points", fontsize=8, color=colour)
+        drawn[name] += 1
+    axes.set(xlabel=x_label, ylabel=y_label, xlim=(0, None), ylim=(0, None))
+    axes.grid(color="#e6e6e6")
+    figure.suptitle(title, fontsize=10, parse_math=False)
+    if curves:
+        figure.legend(loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(path, dpi=130)

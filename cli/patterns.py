@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 import torch.nn.functional as F
 
-from .options import DENSE_PEERS, FLEX
+from .options import DENSE_PEERS, FLEX, OUR_DENSE
 
 
 @dataclass(frozen=True)
@@ -74,3 +74,18 @@ class RandomSelection(Pattern):
         key = torch.arange(keys, device=rows.device)
         listed = F.one_hot(drawn[-1, -1, rows].long() + 1, math.ceil(keys / self.block_size) + 1).any(1)[:, 1:]
         return listed[:, key // self.block_size] & (key <= rows[:, None])
+
+
+@dataclass(frozen=True)
+class TopBlocks(Pattern):
+    """The contender picks the blocks that matter most, and summarises the others."""
+
+    density: float
+    regroup: bool
+    # Only comfy-kitchen has these: keys that it routes one by one, and a threshold in place of a number of blocks.
+    extra_keys: int = 0
+    by_threshold: bool = False
+    peers = ("comfy-kitchen", OUR_DENSE)
+
+    def __str__(self) -> str:
+        return f"{100 * self.density:g}%{' regrouped' if self.regroup else ''}"

@@ -32,6 +32,7 @@ def test_a_run_gives_gradient_errors(command):
     (case,) = json.loads(Path("clearattn-results/bench-training.json").read_text())["cases"]
     for measured in case["contenders"].values():
         assert len(measured["gradient_errors"]) == 3 and all(0 < e < 0.01 for e in measured["gradient_errors"])
+    assert "backward (16-bit)" in case["contenders"]["exact"]["route"]
     assert "Error of dQ, dK, dV" in printed and Path("clearattn-results/bench-training.png").exists()
 
 
@@ -78,6 +79,13 @@ def test_the_check_follows_a_selection_through_grouped_heads(monkeypatch, device
     monkeypatch.setitem(sys.modules, "fla.ops.nsa.parallel", module)
     (measured,) = measure_case(SELECTED, ["fla", "torch", "flex"], device, 1, 0).values()
     assert measured.error < 0.005 and measured.problem == ("wrong: gradient error over 0.15" if drops_a_head else "")
+
+
+@pytest.mark.parametrize("pattern", [RandomSelection(3, 16), RandomBlocks(0.5, 32)], ids=str)
+def test_our_kernels_pass_the_check_on_each_pattern(pattern, device):
+    case = replace(SELECTED, heads=2, key_heads=1, queries=50, keys=50, pattern=pattern)
+    measured = measure_case(case, ["exact"], device, 1, 0)["exact"]
+    assert not measured.problem and not measured.fell_back and "backward (16-bit)" in measured.route
 
 
 def test_each_case_has_its_own_yardstick():

@@ -2,16 +2,17 @@
 
 Layers and heads are drawn at random from a fixed seed, without regard to how well they quantise.
 Needs transformers, diffusers, scikit-image and the espeak-ng program; downloads six small pretrained models.
+With --long it captures DINOv2 on large photographs for `accuracy --sparse`, with transformers and scikit-image.
 """
 
 import argparse
+import itertools
 import random
 import subprocess
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import diffusers
 import skimage.data
 import torch
 import torch.nn.functional as F
@@ -25,6 +26,8 @@ PHOTOGRAPHS = ("astronaut", "chelsea", "coffee", "rocket")
 ARTICLES = ("types", "execmodel")  # Chapters of Python's own manual: English prose that every installation has.
 MIN_TOKENS = 200
 HEADS_PER_FILE = 2
+DINOV2 = "facebook/dinov2-small"
+IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class AttentionRecorder(TorchFunctionMode):
@@ -46,6 +49,8 @@ def photograph(name, size, mean=(0.5,) * 3, std=(0.5,) * 3):
 
 
 def ddpm_runs(name):
+    import diffusers  # Here, so that --long runs without it.
+
     model, scheduler = diffusers.UNet2DModel.from_pretrained(name), diffusers.DDPMScheduler.from_pretrained(name)
     for picture, step in zip(PHOTOGRAPHS, (50, 300, 600, 900), strict=True):
         clean = photograph(picture, 32)
@@ -56,7 +61,7 @@ def ddpm_runs(name):
 def dinov2_runs(name):
     model = transformers.AutoModel.from_pretrained(name)
     for picture in PHOTOGRAPHS[:3]:
-        model(photograph(picture, 392, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)))
+        model(photograph(picture, 392, *IMAGENET))
         yield picture
 
 
@@ -91,7 +96,7 @@ def whisper_runs(name):
 # Model: (its runs, files to keep). Long sequences get fewer files, which keeps the set under 40 MB.
 MODELS = {
     "google/ddpm-cifar10-32": (ddpm_runs, 10),
-    "facebook/dinov2-small": (dinov2_runs, 12),
+    DINOV2: (dinov2_runs, 12),
     "google/vit-base-patch16-224": (vit_runs, 14),
     "openai-community/gpt2": (language_model_runs, 13),
     "HuggingFaceTB/SmolLM2-135M-Instruct": (language_model_runs, 13),
@@ -132,12 +137,42 @@ def save_random_heads(folder, model, source, layer, call, rng):
     return len(q_heads)
 
 
+def save_long_captures(folder, source, pixels, heads, pictures):
+    """A file for each photograph, with heads from all layers. Two heads side by side make one of size 128."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = transformers.AutoModel.from_pretrained(source, dtype=torch.float32, attn_implementation="sdpa").to(device)
+    for picture in pictures:
+        with AttentionRecorder() as recorder, torch.no_grad():
+            model(photograph(picture, pixels, *IMAGENET).to(device))
+        pairs = list(itertools.product(range(len(recorder.calls)), range(0, model.config.num_attention_heads - 1, 2)))
+        chosen = sorted(random.Random(picture).sample(pairs, min(heads, len(pairs))))
+        tensors = {
+            name[0]: torch.stack(
+                [torch.cat([*recorder.calls[layer][name][0, head : head + 2]], 1) for layer, head in chosen]
+            )[None].to("cpu", torch.float16)
+            for name in ("key", "query", "value")
+        }
+        metadata = {"model": DINOV2, "input": picture, "layers_and_first_heads": str(chosen)}
+        save_file(tensors, folder / f"dinov2_{picture}_{pixels}.safetensors", metadata)
+        print(picture, tuple(tensors["q"].shape), flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    long = parser.add_argument_group("long captures")
+    long.add_argument("--long", action="store_true", help="capture DINOv2 on large photographs, and nothing else")
+    long.add_argument("--dinov2", default=DINOV2, help="the model's name, or a folder that holds it")
+    long.add_argument("--pixels", type=int, default=1344, help="the photographs' side (default: 1344, or 9,217 tokens)")
+    long.add_argument("--heads", type=int, default=36, help="heads to keep in each file (default: all 36, 255 MB)")
+    long.add_argument("--photographs", nargs="+", choices=PHOTOGRAPHS, default=PHOTOGRAPHS)
     args = parser.parse_args()
+    if args.heads < 1 or args.pixels < 14:
+        parser.error("--heads must be at least 1, and --pixels at least 14")
     args.folder.mkdir(parents=True, exist_ok=True)
+    if args.long:
+        return save_long_captures(args.folder, args.dinov2, args.pixels, args.heads, args.photographs)
     for model in args.models:
         runs, files = MODELS[model]
         rng = random.Random(model)
