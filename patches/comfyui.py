@@ -8,12 +8,14 @@ import torch
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP
 
+from ..ops.dispatch import needs_gradient
 from ..ops.precision import parse_precision
 from .comfyui_blocks import BlockNumbering, resolve_blocks
 from .comfyui_override import AttentionOverride, Plan, following
 from .comfyui_runs import recording
 
 KEY = "clearattn"
+OBSERVER = "clearattn_observer"
 SLOT = "optimized_attention_override"
 
 
@@ -43,7 +45,7 @@ def patch_model(
     options[SLOT] = AttentionOverride(plan, blocks, previous)
 
     sampling = _Sampling(plan, exact_first_share, exact_last_share, measure)
-    for kind, wrapper in ((WrappersMP.OUTER_SAMPLE, sampling.run), (WrappersMP.CALC_COND_BATCH, sampling.step)):
+    for kind, wrapper in ((WrappersMP.OUTER_SAMPLE, sampling.run), (WrappersMP.APPLY_MODEL, sampling.step)):
         patched.remove_wrappers_with_key(kind, KEY)
         patched.add_wrapper_with_key(kind, KEY, wrapper)
     return patched
@@ -58,32 +60,37 @@ def is_exact_step(sigma: float, schedule: list[float], first_share: float, last_
 
 
 class _Sampling:
-    """The wrappers around a sampler's whole run and around each of its steps."""
+    """The wrappers around a sampler's whole run, and around each call of the model on whichever thread makes it."""
 
     def __init__(self, plan: Plan, first_share: float, last_share: float, measure: bool) -> None:
         self.shares = (first_share, last_share)
         self.measure = measure
         self.plan = plan
 
-    def run(self, executor: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def run(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         with recording(self.measure) as observer:
-            self.plan = self.plan._replace(observer=observer)
+            # The guider has made a copy of the options for this run alone.
+            executor.class_obj.model_options["transformer_options"][OBSERVER] = observer
             return executor(*args, **kwargs)
 
     def step(
         self,
         executor: Callable[..., Any],
-        model: torch.nn.Module,
-        conds: list[Any],
         x: torch.Tensor,
-        sigmas: torch.Tensor,
-        model_options: dict[str, Any],
+        t: torch.Tensor,
+        c_concat: torch.Tensor | None = None,
+        c_crossattn: torch.Tensor | None = None,
+        control: Any = None,
+        transformer_options: dict[str, Any] | None = None,
+        **conditions: Any,
     ) -> Any:
+        options = transformer_options or {}
         plan = self.plan
-        # Reading sigma waits for the GPU, so it is done once a step and only when it matters.
-        if any(self.shares):
-            schedule = model_options["transformer_options"]["sample_sigmas"].tolist()
-            if is_exact_step(sigmas.max().item(), schedule, *self.shares):
+        # Training has no steps, and its checkpoints recompute after this call has returned.
+        if "sample_sigmas" in options and not needs_gradient(x):
+            plan = plan._replace(observer=options.get(OBSERVER))
+            # Reading sigma waits for the GPU, so it is done only when it matters.
+            if any(self.shares) and is_exact_step(t.max().item(), options["sample_sigmas"].tolist(), *self.shares):
                 plan = plan._replace(precision="exact")
         with following(plan):
-            return executor(model, conds, x, sigmas, model_options)
+            return executor(x, t, c_concat, c_crossattn, control, options, **conditions)

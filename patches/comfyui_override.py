@@ -1,5 +1,6 @@
 """The function that ComfyUI calls in place of its attention: its arguments become ours, or go back to it."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -9,10 +10,11 @@ from comfy.ldm.modules import attention as host
 
 from ..ops.attention import attention
 from ..ops.captures import Capture
+from ..ops.dispatch import needs_gradient
 from ..ops.first_use import summarise
 from ..ops.report import record_fallback
-from ..ops.support import unserved_reason
 from .comfyui_blocks import BlockNumbering
+from .served import left_to_host_reason
 
 Backend = Callable[..., torch.Tensor]
 # Called with the layer's name, the precision, the call and its output, in the HND layout.
@@ -29,19 +31,26 @@ class Plan(NamedTuple):
     observer: Observer | None = None
 
 
-# TorchCompileModel drops every guard on what is reached through transformer_options, the override included.
-# Read from here, a change of plan recompiles; read from the override, it would be ignored.
-_step_plan: Plan | None = None
+class _Running(threading.local):
+    """The plan of the model that this thread is running.
+
+    TorchCompileModel drops every guard on what is reached through transformer_options, the override included. Read
+    from here, a change of plan recompiles; read from the override, it would be ignored.
+    """
+
+    plan: Plan | None = None
+
+
+_running = _Running()
 
 
 @contextmanager
 def following(plan: Plan) -> Iterator[None]:
-    global _step_plan
-    outer, _step_plan = _step_plan, plan
+    outer, _running.plan = _running.plan, plan
     try:
         yield
     finally:
-        _step_plan = outer
+        _running.plan = outer
 
 
 class AttentionOverride:
@@ -108,20 +117,21 @@ class AttentionOverride:
             mask = mask.unsqueeze(1)
         layout = "HND" if skip_reshape else "NHD"
 
-        precision, exact_blocks, observer = _step_plan or self.plan
+        precision, exact_blocks, observer = _running.plan or self.plan
         # Repeated blocks share one compiled graph only as long as their number goes unread.
         block = self.blocks.current(transformer_options or {}) if exact_blocks or not tracing else None
         if (
             not low_precision_attention
             or host.get_attn_precision(attn_precision, q.dtype) == torch.float32
-            or (exact_blocks and (block is None or block in exact_blocks))
+            # A checkpoint recomputes a block under the last one's number, so training cannot tell blocks apart.
+            or (exact_blocks and (block is None or block in exact_blocks or needs_gradient(q, k, v)))
         ):
             precision = "exact"
         if tracing:
             out = attention(q, k, v, mask, scale=scale, layout=layout, precision=precision)
             return out, skip_reshape, skip_output_reshape
 
-        if (reason := unserved_reason(q, v)) is not None:
+        if (reason := left_to_host_reason(q, v)) is not None:
             record_fallback(reason)
             return None
         layer = UNNUMBERED if block is None else f"block {block}"

@@ -1,6 +1,7 @@
 """What each sampler's run did, kept so that a report can find the runs behind its own input."""
 
 import hashlib
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -25,7 +26,7 @@ NO_CALL = (
 )
 
 
-@dataclass
+@dataclass(eq=False)
 class Run:
     """All the sampling that one node did for one prompt. A tiled upscaler samples many times."""
 
@@ -33,14 +34,11 @@ class Run:
     counts: Report = field(default_factory=Report)
     measurement: Measurement | None = None
 
-    def collect(self, reset: bool) -> None:
-        self.counts = self.counts.merged(report(reset))
-
     @contextmanager
     def uncounted(self) -> Iterator[None]:
-        self.collect(reset=True)
+        _hand_out_counts()
         yield
-        report(reset=True)
+        _hand_out_counts(but=self)
 
     @property
     def was_reached(self) -> bool:
@@ -55,6 +53,16 @@ class Run:
 # Keyed, like ComfyUI's cache, by all that feeds the sampler. A cached sampler's run is still found, and one from
 # before the user bypassed our node is not.
 _runs: dict[str, Run] = {}
+# The counts are the whole process's. Runs that overlap, on several threads, each get all that was counted meanwhile.
+_open_runs: list[Run] = []
+_lock = threading.RLock()
+
+
+def _hand_out_counts(but: Run | None = None) -> None:
+    with _lock:
+        counts = report(reset=True)
+        for run in set(_open_runs) - {but}:
+            run.counts = run.counts.merged(counts)
 
 
 @contextmanager
@@ -62,13 +70,23 @@ def recording(measure: bool) -> Iterator[Observer | None]:
     """Credits the attention calls made inside to the node being executed. Yields what measures them, if asked to."""
     context = get_executing_context()
     in_workflow = context is not None and get_progress_state().dynprompt.has_node(context.node_id)
-    run = _run_of(context.prompt_id, context.node_id) if in_workflow else Run("")
-    if measure and run.measurement is None:
-        run.measurement = Measurement(run.uncounted)
-    report(reset=True)
+    with _lock:
+        run = _run_of(context.prompt_id, context.node_id) if in_workflow else Run("")
+        if measure and run.measurement is None:
+            run.measurement = Measurement(run.uncounted)
+        _hand_out_counts()
+        _open_runs.append(run)
     try:
         yield run.measurement.observe if measure and run.measurement is not None else None
-        run.collect(reset=False)
+    except BaseException:
+        # The counts go unread: after a CUDA error that would raise anew, and hide where the first one came from.
+        with _lock:
+            _open_runs.remove(run)
+        raise
+    else:
+        with _lock:
+            _open_runs.remove(run)
+            run.counts = run.counts.merged(report())
     finally:
         if run.measurement is not None:
             run.measurement.save_worst_call()

@@ -92,7 +92,7 @@ def _attention_layers(models: dict[str, nn.Module]) -> dict[str, Any]:
     return {label: module for label, module in modules if _has_processor(module)}
 
 
-def apply(model_or_pipeline: Target, *, precision: str = "auto") -> Target:
+def apply(model_or_pipeline: Target, *, precision: str = "auto") -> Target:  # noqa: UP047
     """Run a model's attention, or that of a pipeline's denoisers and ControlNets, on our kernels until `remove`.
 
     Applying again replaces the settings. Returns its argument.
@@ -118,7 +118,7 @@ def apply(model_or_pipeline: Target, *, precision: str = "auto") -> Target:
     return model_or_pipeline
 
 
-def remove(model_or_pipeline: Target) -> Target:
+def remove(model_or_pipeline: Target) -> Target:  # noqa: UP047
     """Give a model, or every model of a pipeline, its stock attention back. Returns its argument."""
     from .diffusers_processor import stock
 

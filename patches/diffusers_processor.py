@@ -7,7 +7,6 @@ by which it filters arguments, the IP-Adapter weights, and the class it tests fo
 import contextlib
 import functools
 import inspect
-import threading
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -18,16 +17,9 @@ from diffusers.hooks._helpers import AttentionProcessorRegistry
 from ..ops.report import record_fallback
 from .diffusers_dispatch import serve_dispatch
 from .rebind import names_reached, rebind
-from .sdpa import RedirectMode, serve_sdpa
+from .sdpa import RedirectMode, running, serve_sdpa
 
 _ATTENTION_NAMES = {"dispatch_attention_fn", "scaled_dot_product_attention"}
-
-
-class _RunningLayer(threading.local):
-    label = ""
-
-
-_running = _RunningLayer()
 
 
 def _can_rebind(stock_class: type) -> bool:
@@ -44,22 +36,15 @@ def _can_rebind(stock_class: type) -> bool:
 
 def _rebound_call(stock_class: type, precision: str) -> Callable[..., Any]:
     """The class's own `__call__`, seeing our attention under its usual names. Other torch calls cost nothing extra."""
-
-    def with_settings(serve: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-        def attend(*args: Any, **kwargs: Any) -> torch.Tensor:
-            return serve(precision, "" if torch.compiler.is_compiling() else _running.label, *args, **kwargs)
-
-        return attend
-
     functional = SimpleNamespace(**vars(torch.nn.functional))
-    functional.scaled_dot_product_attention = with_settings(serve_sdpa)
+    functional.scaled_dot_product_attention = functools.partial(serve_sdpa, precision)
+    names = {"F": functional, "dispatch_attention_fn": functools.partial(serve_dispatch, precision)}
     stock_call: Any = stock_class.__call__
-    rebound = rebind(stock_call, {"F": functional, "dispatch_attention_fn": with_settings(serve_dispatch)})
+    rebound = rebind(stock_call, names)
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        # Compiled layers go unnamed, so that repeated blocks share one graph.
         if not torch.compiler.is_compiling():
-            _running.label = getattr(self, "_clearattn_label", "")
+            running.label = getattr(self, "_clearattn_label", "")
         return rebound(self, *args, **kwargs)
 
     return call

@@ -1,6 +1,7 @@
 """Serve calls of torch's `scaled_dot_product_attention` with our kernels."""
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -8,28 +9,38 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..ops.attention import attention, autocast
+from ..ops.attention import attention
 from ..ops.dispatch import subclass_reason
 from ..ops.precision import parse_precision
 from ..ops.report import note_fallback
-from ..ops.support import unserved_reason
+from .checkpoints import open_checkpoints, recompute_in
 from .rebind import rebind
+from .served import left_to_host_reason
 
 # The built-in itself: `torch.nn.functional`'s name for it is a favourite target of other patches.
 TORCH_SDPA = torch._C._nn.scaled_dot_product_attention
 _MULTI_HEAD_ATTENTION: Any = torch.nn.functional.multi_head_attention_forward
 
 
-def _mode_is_active(class_name: str) -> bool:
+class _Running(threading.local):
+    """What this thread's attention calls belong to."""
+
+    label = ""
+
+
+running = _Running()
+
+
+def _mode_is_active(*class_names: str) -> bool:
     for depth in range(torch._C._len_torch_function_stack()):
-        if type(torch._C._get_function_stack_at(depth)).__name__ == class_name:
+        if type(torch._C._get_function_stack_at(depth)).__name__ in class_names:
             return True
     return False
 
 
 def note_declined(reason: str) -> None:
     """Count a call that goes on to torch's attention, unless an enclosing `patched` block will see and count it."""
-    if not _mode_is_active("RedirectMode"):
+    if not _mode_is_active("RedirectMode", "_PatchedBlock"):
         note_fallback(reason)
 
 
@@ -37,27 +48,21 @@ def declined_reason(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, d
     """Why this call is better left to the host's own attention on any device, or None."""
     if dropout_p:
         return "the call asks for dropout"
-    if reason := subclass_reason(query, key, value, attn_mask):
+    are_plain = type(query) is type(key) is type(value) is Tensor and attn_mask is None
+    if not are_plain and (reason := subclass_reason(query, key, value, attn_mask)):
         return reason
     if query.is_nested:
         return "the inputs are nested tensors"
-    if _mode_is_active("AttentionScoreSkipFunctionMode"):
+    if torch._C._len_torch_function_stack() and _mode_is_active("AttentionScoreSkipFunctionMode"):
         return "layer-skip guidance replaces this layer's attention"
     return None
-
-
-def left_to_host_reason(query: Tensor, value: Tensor) -> str | None:
-    """Why our kernels cannot run these tensors, or None. Asked early, so that the host's own attention serves them."""
-    if torch.compiler.is_compiling():
-        return None  # Our custom op finds out when it runs.
-    if torch._C._is_any_autocast_enabled():
-        query = autocast(query[:0])
-    return unserved_reason(query, value)
 
 
 def _shapes_agree(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
     """Whether the inputs have one batch shape, and heads that the keys match or may share."""
     q, k, v = query.shape, key.shape, value.shape
+    if q == k == v:
+        return len(q) >= 2
     if len(q) != len(k) or len(q) < 2 or k[:-1] != v[:-1] or q[:-3] != k[:-3]:
         return False
     return len(q) == 2 or q[-3] == k[-3] or k[-3] == 1 or enable_gqa
@@ -70,7 +75,6 @@ def _as_four_dims(tensor: Tensor, batch_shape: torch.Size) -> Tensor:
 
 def serve_sdpa(
     precision: str,
-    label: str,
     /,
     query: Tensor,
     key: Tensor,
@@ -82,14 +86,19 @@ def serve_sdpa(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Torch's `scaled_dot_product_attention`, after two arguments of our own."""
+    """Torch's `scaled_dot_product_attention`, after an argument of our own."""
+    is_eager = not torch.compiler.is_compiling()
     reason = declined_reason(query, key, value, attn_mask, dropout_p)
     if reason is None and not _shapes_agree(query, key, value, enable_gqa):
         reason = "the query, key and value differ in batch or head shape"
-    if reason := reason or left_to_host_reason(query, value):
+    if reason is None and is_eager:
+        reason = left_to_host_reason(query, value)
+    if reason is not None:
         note_declined(reason)
         return TORCH_SDPA(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
+    # Compiled layers go unnamed, so that repeated blocks share one graph.
+    label = running.label if is_eager else ""
     if query.ndim == 4:
         return attention(
             query, key, value, attn_mask, is_causal=is_causal, scale=scale, precision=precision, label=label
@@ -104,7 +113,7 @@ def serve_sdpa(
 @functools.cache
 def _multi_head_attention(precision: str) -> Callable[..., Any]:
     """`nn.MultiheadAttention`'s function on our kernels. A mode sees that function whole, not the call inside it."""
-    return rebind(_MULTI_HEAD_ATTENTION, {"scaled_dot_product_attention": functools.partial(serve_sdpa, precision, "")})
+    return rebind(_MULTI_HEAD_ATTENTION, {"scaled_dot_product_attention": functools.partial(serve_sdpa, precision)})
 
 
 class RedirectMode(TorchFunctionMode):
@@ -116,16 +125,41 @@ class RedirectMode(TorchFunctionMode):
         self.label = label
         self.saw_attention = False
 
+    def note_attention(self) -> None:
+        self.saw_attention = True
+        running.label = self.label
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is TORCH_SDPA:
             if not torch.compiler.is_compiling():
-                self.saw_attention = True
-            return serve_sdpa(self.precision, self.label, *args, **(kwargs or {}))
-        if func is _MULTI_HEAD_ATTENTION and not torch.compiler.is_compiling():
+                self.note_attention()
+            return serve_sdpa(self.precision, *args, **(kwargs or {}))
+        if torch.compiler.is_compiling():
+            if func is torch.ops.higher_order.tag_activation_checkpoint:
+                note_declined("patched() cannot see inside a checkpoint that torch.compile traces")
+        elif func is _MULTI_HEAD_ATTENTION:
+            self.note_attention()
             func = _multi_head_attention(self.precision)
         return func(*args, **kwargs) if kwargs else func(*args)
 
 
+class _PatchedBlock(RedirectMode):
+    """Also covers the recomputation of checkpoints that begin inside it, whenever and on whichever thread that runs."""
+
+    def __init__(self, precision: str) -> None:
+        super().__init__(precision)
+        # These will enter the block again by themselves, and may call attention outside it too.
+        self.outer_checkpoints = [] if torch.compiler.is_compiling() else list(open_checkpoints())
+
+    def note_attention(self) -> None:
+        super().note_attention()
+        if torch.is_inference_mode_enabled():
+            return
+        for checkpoint in open_checkpoints():
+            if checkpoint not in self.outer_checkpoints:
+                recompute_in(checkpoint, functools.partial(_PatchedBlock, self.precision))
+
+
 def patched(*, precision: str = "auto") -> RedirectMode:
     """Inside `with patched():`, this thread's `scaled_dot_product_attention` calls run on our kernels."""
-    return RedirectMode(parse_precision(precision))
+    return _PatchedBlock(parse_precision(precision))

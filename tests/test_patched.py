@@ -1,12 +1,15 @@
 """`patched()` gives torch's `scaled_dot_product_attention` its usual meaning on our kernels, inside the block only."""
 
 from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
 
 import clearattn
 import pytest
 import torch
+from clearattn.ops.precision import GRADIENT_BOUNDS
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention as sdpa
+from torch.utils.checkpoint import checkpoint
 
 
 def inputs(device, q_shape=(2, 2, 9, 32), k_shape=None):
@@ -115,6 +118,125 @@ def test_a_compiled_function_follows_the_block(device):
     assert list(clearattn.report(reset=True).fallbacks) == ["the call asks for dropout"]
     assert torch.equal(compiled(0.0), stock)
     assert served_and_declined() == (0, 0)
+
+
+def routes():
+    report = clearattn.report(reset=True)
+    assert not report.fallbacks
+    return {route.split()[0]: count for route, count in report.routes.items()}
+
+
+def leaves(device, dtype=torch.float16):
+    return [x.to(dtype).requires_grad_() for x in inputs(device, (1, 2, 9, 32))]
+
+
+def block(q, k, v):
+    return sdpa(q.sin(), k, v).sin()
+
+
+def assert_gradients_of(function, tensors, precision="exact"):
+    doubles = [x.detach().double().requires_grad_() for x in tensors]
+    for x, expected in zip(tensors, torch.autograd.grad(function(*doubles).sum(), doubles), strict=True):
+        assert_near(x.grad, expected, GRADIENT_BOUNDS[precision])
+
+
+@pytest.mark.parametrize("precision", ["exact", "int8"])
+def test_training_runs_on_our_kernels_under_autocast(precision, device):
+    qkv = leaves(device, torch.float32)
+    with clearattn.patched(precision=precision), torch.autocast(device.type, torch.float16):
+        out = block(*qkv)
+    out.sum().backward()
+    assert routes() == {precision: 1, "backward": 1}
+    assert_gradients_of(block, qkv, precision)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("backward_runs", ["inside the block", "after it", "on another thread"])
+def test_a_checkpoint_recomputes_on_our_kernels(reentrant, backward_runs, device):
+    qkv = leaves(device)
+    with clearattn.patched(precision="exact"):
+        loss = checkpoint(block, *qkv, use_reentrant=reentrant).sum()
+        if backward_runs == "inside the block":
+            loss.backward()
+    if backward_runs == "after it":
+        loss.backward()
+    if backward_runs == "on another thread":
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(loss.backward).result()
+    assert routes() == {"exact": 2, "backward": 1}
+    assert_gradients_of(block, qkv)
+
+
+def test_nested_checkpoints_recompute_on_our_kernels(device):
+    def outer(q, k, v):
+        return block(checkpoint(block, q, k, v, use_reentrant=False), k, v)
+
+    qkv = leaves(device)
+    with clearattn.patched(precision="exact"):
+        loss = checkpoint(outer, *qkv, use_reentrant=False).sum()
+    loss.backward()
+    assert routes() == {"exact": 5, "backward": 2}
+    assert_gradients_of(outer, qkv)
+
+
+def test_a_block_inside_a_checkpoint_covers_no_more_when_recomputed(device):
+    def half_patched(q, k, v):
+        with clearattn.patched(precision="exact"):
+            q = block(q, k, v)
+        return block(q, k, v)
+
+    qkv = leaves(device)
+    checkpoint(half_patched, *qkv, use_reentrant=False).sum().backward()
+    assert routes() == {"exact": 2, "backward": 1}
+
+
+def test_blocks_can_be_a_checkpoints_own_contexts(device):
+    def contexts():
+        return clearattn.patched(precision="exact"), clearattn.patched(precision="exact")
+
+    qkv = leaves(device)
+    compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
+    checkpoint(compiled, *qkv, use_reentrant=False, context_fn=contexts).sum().backward()
+    assert routes() == {"exact": 2, "backward": 1}
+    assert_gradients_of(block, qkv)
+
+
+def test_a_compiled_function_trains_on_our_kernels(device):
+    qkv = leaves(device)
+    with clearattn.patched(precision="int8"):
+        loss = torch.compile(block, fullgraph=True, backend="aot_eager")(*qkv).sum()
+    loss.backward()
+    assert routes() == {"int8": 1, "backward": 1}
+    assert_gradients_of(block, qkv, "int8")
+
+
+def test_a_checkpoint_inside_compiled_code_is_served_or_reported(device):
+    qkv = leaves(device)
+    compiled = torch.compile(lambda *x: checkpoint(block, *x, use_reentrant=False), fullgraph=True, backend="aot_eager")
+    with clearattn.patched(precision="exact"):
+        loss = compiled(*qkv).sum()
+    loss.backward()
+    # Which of the two depends on whether this release of torch hands the checkpoint itself to function modes.
+    assert served_and_declined() in [(3, 0), (0, 1)]
+    assert_gradients_of(block, qkv)
+
+
+def test_two_threads_each_keep_their_own_precision(device):
+    q, k, v = inputs(device)
+    both_inside = Barrier(2, timeout=60)
+
+    def attend(precision):
+        with clearattn.patched(precision=precision):
+            both_inside.wait()
+            out = sdpa(q, k, v)
+            both_inside.wait()
+        return out
+
+    with ThreadPoolExecutor(2) as pool:
+        exact, int8 = pool.map(attend, ["exact", "int8"])
+    assert routes() == {"exact": 1, "int8": 1}
+    assert torch.equal(exact, clearattn.attention(q, k, v, precision="exact"))
+    assert torch.equal(int8, clearattn.attention(q, k, v, precision="int8"))
 
 
 def test_bad_input_is_refused(device):

@@ -4,6 +4,7 @@ import clearattn
 import pytest
 import torch
 from clearattn import sageattn, sageattn_varlen
+from clearattn.ops.precision import GRADIENT_BOUNDS
 from clearattn.ops.reference import head_errors, reference_attention
 
 
@@ -56,6 +57,27 @@ def test_varlen_keeps_sequences_apart(masked, device):
     out = sageattn_varlen(*packed, *edges, 13, 12, True, 0.2, True, attn_mask=mask, precision="int8")
     expected = reference_attention(q, k, v, allowed & mask if masked else allowed, scale=0.2)
     assert_right(out.transpose(0, 1)[None], expected)
+
+
+@pytest.mark.parametrize("entry", ["sageattn", "varlen", "masked varlen"])
+def test_gradients_come_from_our_backward_pass(entry, device):
+    qkv = [x.requires_grad_() for x in inputs(device)]
+    mask = None if entry == "varlen" else (torch.rand(20, 27) < 0.7).to(device)
+    if entry == "sageattn":
+        out = sageattn(*qkv, attn_mask=mask, precision="int8")
+    else:
+        edges = [torch.tensor([0, tokens], dtype=torch.int32, device=device) for tokens in (20, 27)]
+        packed = [x[0].transpose(0, 1) for x in qkv]
+        out = sageattn_varlen(*packed, *edges, 20, 27, attn_mask=mask, precision="int8").transpose(0, 1)[None]
+    d_out = torch.randn_like(out)
+    gradients = torch.autograd.grad(out, qkv, d_out)
+    report = clearattn.report()
+    assert report.routes["backward (16-bit)"] == 1 and not report.fallbacks
+
+    doubles = [x.detach().double().requires_grad_() for x in qkv]
+    reference = torch.nn.functional.scaled_dot_product_attention(*doubles, mask, enable_gqa=True)
+    for gradient, expected in zip(gradients, torch.autograd.grad(reference, doubles, d_out.double()), strict=True):
+        assert head_errors(gradient, expected).max() < GRADIENT_BOUNDS["int8"]
 
 
 @pytest.mark.parametrize(

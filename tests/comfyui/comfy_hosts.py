@@ -45,7 +45,8 @@ class InProcess:
         folder_paths.set_output_directory(str(self.output_directory))
         folder_paths.set_temp_directory(str(base / "temp"))
         extras = Path(nodes.__file__).with_name("comfy_extras")
-        for file in (TEST_NODES, extras / "nodes_model_advanced.py", extras / "nodes_torch_compile.py"):
+        names = ("model_advanced", "torch_compile", "train")
+        for file in (TEST_NODES, *(extras / f"nodes_{name}.py" for name in names)):
             assert asyncio.run(nodes.load_custom_node(str(file)))
         # The installed package's nodes, so that they and the tests see one report.
         for node in asyncio.run(clearattn.comfy_entrypoint().get_node_list()):

@@ -52,4 +52,17 @@ class LatentDistance:
         return {"ui": {"distance": [distance.item()]}}
 
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (RandomPrompt, UniformAttention, LatentDistance)}
+class ShowLosses:
+    RETURN_TYPES = ()
+    FUNCTION = "run"
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"losses": ("LOSS_MAP",)}}
+
+    def run(self, losses):
+        return {"ui": {"losses": losses["loss"]}}
+
+
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (RandomPrompt, UniformAttention, LatentDistance, ShowLosses)}

@@ -2,10 +2,14 @@
 
 import re
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import clearattn
 import pytest
 import torch
+from clearattn.kernels import pipeline
+from clearattn.ops import support
 from clearattn.ops.captures import Capture, load_capture
 from clearattn.patches import comfyui_measure, comfyui_override
 from comfy_graphs import calls, distance, distance_of, node, report_text, sampler, sampling
@@ -166,3 +170,45 @@ def test_a_large_call_is_cut_down_to_its_worst_heads(device, monkeypatch):
     part = comfyui_measure._worst_part(Capture(q, k, v, mask), errors)
     for kept, expected in zip(part, (q[1:, [3, 0]], k[1:, [1, 0]], v[1:, [1, 0]], mask[1:]), strict=False):
         assert torch.equal(kept, expected.cpu())
+
+
+def test_comfyuis_own_trainer_learns_through_our_backward_pass(run):
+    settings = dict(batch_size=1, grad_accumulation_steps=1, steps=3, learning_rate=0.01, rank=4, optimizer="Adam")
+    settings |= dict(loss_function="MSE", seed=0, training_dtype="bf16", lora_dtype="fp32", quantized_backward=False)
+    settings |= dict(algorithm="LoRA", gradient_checkpointing=True, checkpoint_depth=1, offloading=False)
+    settings |= dict(existing_lora="[None]", bucket_mode=False, bypass_mode=False)
+    graph = small("flux", precision="int8", exact_first_share=0.5)
+    del graph["ours"], graph["distance"], graph["report"]
+
+    def losses(model, **changes):
+        inputs = dict(model=[model, 0], latents=["stock", 0], positive=["prompt", 0])
+        training = {"train": node("TrainLoraNode", **inputs, **settings | changes)}
+        torch.manual_seed(0)
+        outputs = run(graph | training | {"losses": node("ShowLosses", losses=["train", 1])})
+        return torch.tensor(outputs["losses"]["losses"])
+
+    run(graph | {"distance": distance("stock", "stock")})  # sampling reseeds, so it must not run between seed and use
+    untrained, stock, ours = losses("model", learning_rate=1e-7), losses("model"), losses("patched")
+    report = clearattn.report()
+    print(f"untrained {untrained}, stock {stock}, ours {ours}\n{report}")
+    counts = {route.split()[0]: count for route, count in report.routes.items()}
+    assert counts == {"int8": 18, "backward": 9} and not report.fallbacks
+    assert (ours - stock).abs().max() < (untrained - stock).abs().max() / 5
+
+
+def test_where_triton_cannot_build_workflows_run_on_stock_attention_and_the_fix_is_named_once(
+    run, device, monkeypatch, caplog
+):
+    """As in a portable Python without its headers."""
+    gpu, check_family = support.find_gpu(device), support.check_family
+    monkeypatch.setattr(pipeline, "Pipeline", mock.Mock(side_effect=RuntimeError("Python.h: No such file")))
+    # The interpreter is normally spared the trial that finds this out.
+    monkeypatch.setattr(support, "checked_gpu", lambda _, *rest: check_family(device, gpu, *rest))
+    monkeypatch.setattr(support, "sys", SimpleNamespace(platform="win32", executable="python.exe"))
+    monkeypatch.setattr("clearattn.patches.served._served", set())
+    monkeypatch.setattr("clearattn.ops.report._logged_reasons", set())
+    outputs = run(small())
+    assert distance_of(outputs) == 0
+    [line] = [record.message for record in caplog.records if record.name == "clearattn"]
+    for text in (line, report_text(outputs)):
+        assert "Python.h" in text and "`include` and `libs`" in text and "triton-windows" in text

@@ -1,16 +1,16 @@
 """Single calls through ComfyUI's attention hook, in each form that its models use."""
 
-import time
 import weakref
 
 import clearattn
 import pytest
 import torch
-from clearattn.ops.precision import ERROR_BOUNDS
+from clearattn.ops.precision import ERROR_BOUNDS, GRADIENT_BOUNDS
 from clearattn.patches import comfyui_override
 from clearattn.patches.comfyui_blocks import BlockNumbering
 from clearattn.patches.comfyui_override import AttentionOverride, Plan
 from comfy.ldm.modules import attention as host
+from torch.utils.checkpoint import checkpoint
 
 BATCH, HEADS, QUERIES, KEYS, SIZE = 2, 2, 9, 21, 64
 
@@ -152,26 +152,23 @@ def test_it_compiles_as_one_graph(device):
     assert_served(compiled(*qkv), host.attention_pytorch(*qkv, HEADS))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("heads_first", [False, True])
-def test_the_override_adds_only_microseconds(device, heads_first):
-    qkv, through = inputs(device, heads_first), override("auto")
-    split = inputs(device, heads_first=True)
-    options = {"skip_reshape": heads_first, "transformer_options": {"block_index": 3}}
-    contenders = {
-        "override": lambda: through(None, *qkv, HEADS, **options),
-        "attention": lambda: clearattn.attention(*split),
-        "stock": lambda: host.attention_pytorch(*qkv, HEADS, **options),
-    }
+@pytest.mark.parametrize("how", ["eager", "checkpoint", "compiled"])
+def test_float32_training_under_autocast_runs_on_our_kernels(device, how):
+    qkv, through = [x.detach().requires_grad_() for x in inputs(device, dtype=torch.float32)], override()
 
-    def microseconds(call):
-        torch.cuda.synchronize()
-        began = time.perf_counter()
-        for _ in range(100):
-            call()
-        return (time.perf_counter() - began) * 1e4
+    def layer(*qkv):
+        return hooked(*qkv, HEADS, through=through).sin()
 
-    times = {name: round(min(microseconds(call) for _ in range(10)), 1) for name, call in contenders.items()}
-    print(f"host microseconds per call, heads first {heads_first}: {times}")
-    assert not clearattn.report().fallbacks
-    assert times["override"] - times["attention"] < 20
+    run = {
+        "eager": layer,
+        "checkpoint": lambda *qkv: checkpoint(layer, *qkv, use_reentrant=False),
+        "compiled": torch.compile(layer, fullgraph=True, backend="aot_eager"),
+    }[how]
+    with torch.autocast(device.type, torch.float16):
+        loss = run(*qkv).sum()
+    gradients = torch.autograd.grad(loss, qkv)
+    report = clearattn.report()
+    assert report.routes["backward (16-bit)"] == 1 and not report.fallbacks
+    stock = torch.autograd.grad(host.attention_pytorch(*qkv, HEADS).sin().sum(), qkv)
+    for gradient, expected in zip(gradients, stock, strict=True):
+        assert (gradient - expected).norm() / expected.norm() < GRADIENT_BOUNDS["int8"]

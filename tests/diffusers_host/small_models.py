@@ -1,6 +1,8 @@
 """Small random-weight configurations of diffusers' model families, each with inputs for one step."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from threading import Barrier
 
 import clearattn
 import diffusers
@@ -240,6 +242,21 @@ def run_stock(run):
     assert counter.calls > 0
     assert_stock_ran()
     return out, counter.calls
+
+
+def run_in_lockstep(cases):
+    """Each case on a thread of its own. They meet inside every attention layer, before its attention call."""
+    meeting = Barrier(len(cases), timeout=120)
+
+    def meet(*_):
+        meeting.wait()
+
+    for case in cases:
+        for layer in case.model.modules():
+            if hasattr(layer, "processor"):
+                layer.to_q.register_forward_hook(meet)
+    with ThreadPoolExecutor(len(cases)) as pool:
+        return list(pool.map(Case.run, cases))
 
 
 def relative_error(out, reference):

@@ -10,7 +10,7 @@ import pytest
 import torch
 from diffusers.models import attention_processor
 from diffusers.models.transformers import transformer_flux
-from small_models import UNET, assert_served, assert_stock_ran, build, relative_error, run_stock, text
+from small_models import UNET, assert_served, assert_stock_ran, build, relative_error, run_in_lockstep, run_stock, text
 
 
 def redirected_layers(model):
@@ -111,6 +111,17 @@ def test_other_models_stay_stock_even_on_another_thread_in_mid_call(family, devi
     assert len(results) == 2 and all(torch.equal(result, stock) for result in results)
     assert_served(calls, "exact")
     assert host_functions == (torch.nn.functional.scaled_dot_product_attention, transformer_flux.dispatch_attention_fn)
+
+
+def test_two_threads_with_differently_patched_models_take_turns_undisturbed(device):
+    cases = [build("flux", device), build("flux", device)]
+    for case, precision in zip(cases, ("exact", "int8"), strict=True):
+        clearattn.apply(case.model, precision=precision)
+    alone = [case.run() for case in cases]
+    clearattn.report(reset=True)
+    together = run_in_lockstep(cases)
+    assert not torch.equal(*alone) and all(map(torch.equal, together, alone))
+    assert sorted(route.split()[0] for route in clearattn.report().routes.elements()) == ["exact"] * 2 + ["int8"] * 2
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])

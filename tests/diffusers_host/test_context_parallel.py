@@ -9,6 +9,7 @@ import diffusers
 import pytest
 import torch
 import torch.distributed as dist
+from clearattn.ops.precision import GRADIENT_BOUNDS
 from small_models import build, relative_error, run_stock
 
 SCHEMES = {
@@ -21,6 +22,15 @@ RUNS = [(family, scheme) for family in ("flux", "wan", "masked_flux", "qwen_imag
 RUNS += [("flux", "ulysses_anything"), ("flux", "ring_anything")]
 # The 8-bit kernels centre each shard's keys, and the ring's log-sum-exps must undo that. Elsewhere 16 bits are quicker.
 PRECISIONS = dict.fromkeys(RUNS, "exact") | {("masked_flux", "ring"): "int8", ("flux", "ulysses"): "int8"}
+TRAINED = [("masked_flux", "ulysses"), ("masked_flux", "ring")]
+
+
+def projection_gradients(case):
+    """The gradient of the first block's query, key and value weights."""
+    case.model.train()
+    case.run().float().square().sum().backward()
+    layer = case.model.transformer_blocks[0].attn
+    return torch.stack([linear.weight.grad.float() for linear in (layer.to_q, layer.to_k, layer.to_v)])
 
 
 def shardable_case(family, scheme, device):
@@ -67,6 +77,11 @@ def run_rank(rank, folder):
         out = case.run().cpu()
         report = clearattn.report(reset=True)
         results[family, scheme] = (out, dict(report.routes), dict(report.fallbacks))
+        if (family, scheme) in TRAINED:
+            gradient = projection_gradients(case)
+            dist.all_reduce(gradient)
+            report = clearattn.report(reset=True)
+            results[family, scheme, "trained"] = (gradient.cpu(), dict(report.routes), dict(report.fallbacks))
     torch.save(results, folder / f"{rank}.pt")
     dist.destroy_process_group()
 
@@ -90,3 +105,13 @@ def test_two_ranks_match_one_process(results_by_rank, device):
             assert not fallbacks, (family, scheme)
             assert all(route.startswith(PRECISIONS[family, scheme]) for route in routes), (family, scheme)
             assert sum(routes.values()) == calls, (family, scheme)
+
+
+@pytest.mark.parametrize(("family", "scheme"), TRAINED)
+def test_two_ranks_train_like_one_process(family, scheme, results_by_rank, device):
+    stock = projection_gradients(shardable_case(family, scheme, device)).cpu()
+    for results in results_by_rank:
+        gradients, routes, fallbacks = results[family, scheme, "trained"]
+        for gradient, expected in zip(gradients, stock, strict=True):
+            assert relative_error(gradient, expected) < GRADIENT_BOUNDS[PRECISIONS[family, scheme]]
+        assert routes["backward (16-bit)"] == (4 if scheme == "ring" else 2) and not fallbacks

@@ -1,5 +1,6 @@
 """diffusers' features work the same on our kernels, whether they are switched on before or after `apply`."""
 
+from functools import partial
 from unittest import mock
 
 import accelerate
@@ -8,6 +9,7 @@ import peft
 import pytest
 import torch
 from clearattn.ops import report, support
+from clearattn.patches import served
 from diffusers import hooks
 from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 from small_models import assert_served, build, relative_error, run_stock
@@ -17,7 +19,8 @@ BOUND = 0.005
 
 def add_lora(case):
     targets = ["to_q", "to_k", "to_v", "to_out.0"]
-    case.model.add_adapter(peft.LoraConfig(r=4, lora_alpha=16, target_modules=targets, init_lora_weights=False))
+    config = peft.LoraConfig(r=4, lora_alpha=16, target_modules=targets, init_lora_weights=False)
+    getattr(case.model, "add_adapter", partial(peft.inject_adapter_in_model, model=case.model))(config)
 
 
 def add_ip_adapter(case):
@@ -151,18 +154,6 @@ def test_a_bfloat16_model_is_as_near_to_float32_as_stock_attention_is(device):
     assert_served(calls, "int8")
 
 
-def test_training_with_gradient_checkpointing_gets_stock_gradients(device):
-    def gradient(apply):
-        case = build("flux", device)
-        case.model.train().enable_gradient_checkpointing()
-        if apply:
-            clearattn.apply(case.model, precision="exact")
-        case.run().float().square().sum().backward()
-        return case.model.transformer_blocks[0].attn.to_q.weight.grad
-
-    assert relative_error(gradient(apply=True), gradient(apply=False)) < 0.02
-
-
 def test_our_kernels_take_the_place_of_a_chosen_backend_until_removed(device):
     case = build("flux", device)
     case.model.set_attention_backend("_native_math")
@@ -183,6 +174,7 @@ def test_on_a_plain_cpu_the_chosen_backend_serves_with_one_log_line(monkeypatch,
     monkeypatch.setitem(_AttentionBackendRegistry._backends, "_native_math", backend)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(support, "find_gpu", support.find_gpu.__wrapped__)
+    monkeypatch.setattr(served, "_served", set())
     monkeypatch.setattr(report, "_logged_reasons", set())
 
     clearattn.apply(case.model, precision="int8")
