@@ -3,6 +3,7 @@
 from .ops.attention import attention, attention_varlen
 from .ops.blocks import block_attention, selected_attention
 from .ops.report import report
+from .ops.sparse import sparse_attention
 from .patches.diffusers import AttnProcessor, apply, remove
 from .patches.sage import sageattn, sageattn_varlen
 from .patches.sdpa import patched
@@ -19,6 +20,7 @@ __all__ = [
     "sageattn",
     "sageattn_varlen",
     "selected_attention",
+    "sparse_attention",
 ]
 
 WEB_DIRECTORY = "web"

@@ -1,12 +1,12 @@
 """The arguments that every kernel takes: `(buffers, sizes, layer, C)`, with `C` the compile-time `Config`.
 
-The backward kernels take `grads` in place of `layer`.
+In place of `layer`, the backward kernels take `grads`, and those that plan a sparse call take `plan`.
 """
 
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from .constants import STRIP_ROWS
+from .constants import SKETCH, STRIP_ROWS
 
 
 class Buffers(NamedTuple):
@@ -21,6 +21,9 @@ class Buffers(NamedTuple):
     q_lens: Any  # cumulative, when sequences are packed
     kv_lens: Any
     tally: Any
+    choice_biases: Any  # for each block of rows of a sparse call: log2 of each summary's weight, then of each piece's
+    piece_lists: Any  # the pieces that it computes exactly
+    row_order: Any  # where each regrouped row belongs in the output
     # The rest is scratch memory, laid out by `workspace.py`.
     key_used: Any
     ranges: Any  # for float16 gradients: the largest row of dO, of V and of d_lse that each key head meets
@@ -75,6 +78,7 @@ class Sizes(NamedTuple):
     narrow_heads: Any  # trailing heads that the Hopper kernel cuts into shorter row blocks
     bias_batch: Any  # the batch items and heads that the gradient of the bias has: all, or 1
     bias_heads: Any
+    summaries: Any  # in a sparse call, the places for summary tokens before the keys
 
 
 class Gradients(NamedTuple):
@@ -94,6 +98,24 @@ class Gradients(NamedTuple):
     dk_strides: Strides  # where programs share a tile of keys, each has a batch of its own
     dv_strides: Strides
     d_bias_strides: Strides
+
+
+class Plan(NamedTuple):
+    """What the kernels that plan a sparse call need on top."""
+
+    key_order: Any
+    query_order: Any
+    plain_keys: Any  # how many of each batch item's keys, from the start of the order, may be skipped
+    bases: Any
+    features: Any
+    marks: Any
+    q_copy: Any
+    k_copy: Any
+    v_copy: Any
+    q_centres: Any
+    k_centres: Any
+    scores: Any
+    density: Any
 
 
 @dataclass(frozen=True)
@@ -136,7 +158,13 @@ class Config:
     after_torch: bool = False  # torch computes the output, and the kernel redoes only rows that it got wrong
     row_step: int = 0  # in the backward pass, the rows that a tile of keys takes at a time
     shared_tiles: bool = False  # several programs share those rows, and each stores its part in float32
+    score_parts: int = 1  # dQ takes dS in this many 16-bit parts, as a sharp row's terms nearly cancel
     bias_gradient: str = ""  # "rows" if it is wanted for each query, "keys" if summed over them
+    piece: int = 0  # in a sparse call, the keys that are computed or skipped together
+    summary_keys: int = 0  # and the keys that one summary token stands for
+    regrouped: bool = False
+    planning: str = ""  # whether the plan orders queries and keys "together" or "apart", or leaves them "in order"
+    side: str = ""  # the tokens that a kernel orders: "keys", "queries" or "both"
 
     # What the kernels that read only a few of these depend on.
     EVIDENCE_FIELDS: ClassVar = (
@@ -147,6 +175,7 @@ class Config:
         "mask",
         "mask_has_rows",
         "grain",
+        "regrouped",
         "banded",
         "has_q_lens",
         "has_kv_lens",
@@ -179,7 +208,16 @@ class Config:
     @property
     def partial_stages(self) -> int:
         """A loop over partial tiles is pipelined only where there can be many."""
-        return self.stages if self.mask_has_rows or self.additive or self.selected else 1
+        return self.stages if self.mask_has_rows or self.additive or self.selected or self.piece else 1
+
+    @property
+    def features(self) -> int:
+        return SKETCH * (1 + (self.side == "both"))
+
+    @property
+    def pieces(self) -> int:
+        """How many the Hopper kernel joins into one tile."""
+        return self.block_n // (self.piece or self.block_n)
 
     @property
     def strip_rows(self) -> int:

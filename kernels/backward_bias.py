@@ -1,4 +1,4 @@
-"""The gradient of an additive mask. A program sums all that its tile is broadcast over, so nothing quadratic is kept."""
+"""An additive mask's gradient. A program sums all that its tile is broadcast over, so nothing larger is kept."""
 
 import triton
 import triton.language as tl

@@ -10,11 +10,12 @@ import triton
 import triton.language as tl
 
 from .arguments import Buffers, Gradients, Sizes
-from .backward_terms import gradient_scale, load_d_lse, load_d_out, row_stats
+from .backward_terms import WEIGHT_UNIT, gradient_scale, load_d_lse, load_d_out, row_stats
 from .exact import Sums, empty_sums, scheduled_key, weigh_tile
 from .heads import Head, load_keys, load_queries, load_rows, locate_rows, rows_from, token_pointers, within
 from .masks import Schedule, key_is_used, row_has_keys, schedule_tiles, scheduled_tile, score_gain, used_span
 from .numerics import INF, dot16, narrow, widen
+from .softmax import FP16_CEILING
 from .statistics import spread_over
 
 SAMPLED_KEYS = tl.constexpr(16)
@@ -42,13 +43,18 @@ def add_to_dq(
     PARTIAL: tl.constexpr,
     C: tl.constexpr,
 ) -> tuple[Sums, tl.tensor]:
-    """`excess` sums dS as the product receives it, rounding included."""
+    """`excess` sums dS as the product receives it, rounding included, in each of its columns."""
     k, v, weighed = weigh_tile(buffers, sizes, at, rows.numbers, first, rows.q, sums, PARTIAL, C)
     weights, peak, unit, carry = weighed
     d_weights = dot16(rows.d_out, tl.trans(v)) * rows.scale
-    d_scores = narrow(weights * (d_weights - (rows.delta * rows.scale)[:, None]), k.dtype)
-    dq = dot16(d_scores, k, sums.weighted * carry[:, None])
-    return Sums(dq, sums.total * carry + tl.sum(weights, 1), peak, unit), excess * carry + tl.sum(widen(d_scores), 1)
+    d_scores = weights * (d_weights - (rows.delta * rows.scale)[:, None])
+    dq, excess = sums.weighted * carry[:, None], excess * carry[:, None]
+    for _ in tl.static_range(C.score_parts):
+        part = narrow(d_scores, k.dtype)
+        dq = dot16(part, k, dq)
+        excess = dot16(part, narrow(tl.full([k.shape[0], 16], 1.0, tl.float32), k.dtype), excess)
+        d_scores -= widen(part)
+    return Sums(dq, sums.total * carry + tl.sum(weights, 1), peak, unit), excess
 
 
 @triton.jit
@@ -77,7 +83,7 @@ def pass_over_keys(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Store dQ and the softmax terms. Returns the true `delta`, and whether the given one was close enough."""
     sums = empty_sums(C.block_m, C.block_d)
-    excess = sums.total
+    excess = tl.zeros([C.block_m, 16], tl.float32)
     if not C.selected:
         for step in range(schedule.full * C.tile_parts):
             first = scheduled_key(schedule, step, False, C)
@@ -88,16 +94,17 @@ def pass_over_keys(
 
     has_keys = row_has_keys(buffers, sizes, at, rows.numbers, C)
     share = 1 / sums.total / rows.scale
-    miss = tl.where(has_keys, excess * share - load_d_lse(sizes, grads, at, rows.numbers, has_keys, C), 0.0)
+    miss = tl.where(has_keys, tl.max(excess, 1) * share - load_d_lse(sizes, grads, at, rows.numbers, has_keys, C), 0.0)
     delta = rows.delta + miss
-    lse_pointers, delta_pointers = row_stats(buffers, sizes, at, rows.numbers, C)
-    tl.store(lse_pointers, tl.where(has_keys, sums.unit + tl.log2(sums.total), INF), rows.numbers < at.q_len)
-    tl.store(delta_pointers, tl.where(has_keys, delta, 0.0), rows.numbers < at.q_len)
+    unit_pointers, delta_pointers, exists = row_stats(buffers, sizes, at, rows.numbers, C)
+    tl.store(unit_pointers, tl.where(has_keys, sums.unit + tl.log2(sums.total) - FP16_CEILING, INF), exists)
+    tl.store(delta_pointers, tl.where(has_keys, delta, 0.0), exists)
 
     # The miss has added that much of the row's weighted mean key, for which the keys' centre stands in.
     centre, spread = centre_of_keys(buffers, sizes, at, schedule, C)
     dq = tl.where(has_keys[:, None], sums.weighted * share[:, None] - miss[:, None] * centre[None, :], 0.0)
-    missed = tl.sum(miss * miss, 0)
+    # A sharp row's mean key is one of the outermost.
+    missed = tl.sum(tl.where(has_keys, miss * miss * (1 / sums.total * (4 * WEIGHT_UNIT) + 0.75), 0.0), 0)
     is_close = (missed == 0) | (missed * spread <= tl.sum(dq * dq) * (sizes.error_limit * sizes.error_limit))
     dq *= score_gain(buffers, sizes, at, rows.numbers, tl.full([C.block_m], 1.0, tl.float32) * sizes.scale, C)[:, None]
     channels = tl.arange(0, C.block_d)

@@ -40,7 +40,9 @@ def backward_settings(base: Config, gpu: Gpu, queries: int, keys: int) -> Config
 def key_settings(main: Config, gpu: Gpu) -> Config:
     """For the kernels that hold a tile of keys: as many warps as its two gradients need registers."""
     warps = min(8, padded(main.block_n * (main.block_d + main.block_v) // 4096, max(1, main.block_n // 16)))
-    return replace(main, warps=warps, block_m=16, tile_parts=1, with_lse=False, negative_scale=False, registers=None)
+    return replace(
+        main, warps=warps, block_m=16, tile_parts=1, score_parts=1, with_lse=False, negative_scale=False, registers=None
+    )
 
 
 def count_tile_shares(config: Config, gpu: Gpu, busy_tiles: int, queries: int) -> int:

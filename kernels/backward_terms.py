@@ -5,7 +5,7 @@ import triton.language as tl
 
 from . import constants
 from .arguments import Buffers, Gradients, Sizes
-from .heads import Head, kv_number, load_rows, row_offset
+from .heads import Head, head_number, kv_number, load_rows, row_offset
 from .masks import masked_logits, row_has_keys, score_gain
 from .numerics import INF, LOG2_E, dot16
 from .softmax import FP16_CEILING
@@ -34,10 +34,20 @@ def load_d_lse(
 @triton.jit
 def row_stats(
     buffers: Buffers, sizes: Sizes, at: Head, rows: tl.tensor, C: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Pointers to each row's log-sum-exp, in log2 units and relative to its best bias, and to its `delta`."""
-    pointers = buffers.row_stats + 2 * row_offset(sizes, at, C) + rows
-    return pointers, pointers + at.q_rows
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Pointers to each row's unit of weight and to its `delta`, and whether they exist.
+
+    They are kept in whole blocks, so that a step of rows can read them aligned and unmasked.
+    """
+    if C.packed:
+        block = (
+            at.head.to(tl.int64) * (sizes.queries // C.plan_rows + sizes.batch) + at.q_start // C.plan_rows + at.batch
+        )
+    else:
+        block = head_number(sizes, at) * tl.cdiv(sizes.queries, C.plan_rows)
+    pointers = buffers.row_stats + block * (2 * C.plan_rows) + rows
+    length = tl.cdiv(at.q_rows, C.plan_rows) * C.plan_rows
+    return pointers, pointers + length, rows < (at.q_rows if C.selected else length)
 
 
 @triton.jit
@@ -70,17 +80,18 @@ def score_gradients(
     C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """The weights and dS as [keys, rows], in `WEIGHT_UNIT`s and dS times `scale` too; then the rows' Q and dO."""
-    inside = rows < at.q_len
-    has_keys = inside
-    is_scored = inside
+    has_keys = rows < at.q_len
+    is_scored = has_keys
     if PARTIAL and not C.selected:
         has_keys = row_has_keys(buffers, sizes, at, rows, C)
         is_scored = has_keys & (score_gain(buffers, sizes, at, rows, 1.0, C) != 0)
     q = load_rows(buffers.q, sizes.q, at, rows, tl.arange(0, C.block_d), is_scored, C.head_size, C)
     d_out = load_d_out(grads, at, rows, has_keys, C)
-    lse_pointers, delta_pointers = row_stats(buffers, sizes, at, rows, C)
-    unit = tl.where(inside, tl.load(lse_pointers, inside, 0.0) - FP16_CEILING, INF)
-    delta = tl.load(delta_pointers, inside, 0.0)
+    unit_pointers, delta_pointers, exists = row_stats(buffers, sizes, at, rows, C)
+    if C.selected:
+        unit, delta = tl.where(exists, tl.load(unit_pointers, exists, 0.0), INF), tl.load(delta_pointers, exists, 0.0)
+    else:
+        unit, delta = tl.load(unit_pointers), tl.load(delta_pointers)
 
     scores = dot16(k, tl.trans(q))
     d_weights = dot16(v, tl.trans(d_out))

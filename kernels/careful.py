@@ -76,7 +76,7 @@ def attend_rows(
         if index // STEPS < schedule.full:
             tile = scheduled_tile(schedule, index // STEPS, False, C)
         else:
-            tile = scheduled_tile(schedule, index // STEPS - schedule.full, True, C)
+            tile = scheduled_tile(schedule, -schedule.full + index // STEPS, True, C)
         keys = tile * C.block_n + index * STEP % C.block_n + tl.arange(0, STEP)
         used = key_is_used(buffers, sizes, at, keys, C)
         scores = dot16(q, tl.trans(load_keys(buffers, sizes, at, 0, keys, used, C)))

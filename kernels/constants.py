@@ -22,3 +22,12 @@ RANGE_FIELDS = 3
 # A key head has this many statistics, each with room for the largest head's channels.
 STATS_FIELDS = 5
 STATS_WIDTH = 256
+
+# Sparse attention describes a token in this many numbers, and orders and copies tokens in runs of this many.
+SKETCH = 16
+RUN = 64
+# It spends its budget in tiles of this many keys.
+CHOICE_KEYS = 128
+# Each stretch of this many rows votes through its mean, and a block of rows has room for so many means.
+CENTRE_ROWS = 32
+CENTRE_SLOTS = 8

@@ -38,8 +38,8 @@ def v_tile_shape(config: Config) -> tuple[int, int]:
 def descriptor_types(config: Config) -> list[str]:
     tiles = [
         (config.dtype, 64, config.block_d),
-        ("i8", config.block_n, config.block_d),
-        (scratch_types(config)["v_tiles"], *v_tile_shape(config)),
+        ("i8", config.piece or config.block_n, config.block_d),
+        (scratch_types(config)["v_tiles"], *((config.piece, 64) if config.piece else v_tile_shape(config))),
     ]
     types = []
     for name, rows, columns in tiles:

@@ -140,7 +140,7 @@ def attend_exactly(
         elif schedule.partial > 0:
             some_key = scheduled_key(schedule, 0, True, C)
 
-    key_count = tl.minimum((schedule.full + schedule.partial) * C.block_n, at.k_len)
+    key_count = at.k_len if C.piece > 0 else tl.minimum((schedule.full + schedule.partial) * C.block_n, at.k_len)
     level = value_level(buffers, sizes, at, some_key, key_count, C)
     if not tl.sum(store_rows(buffers, sizes, at, rows, sums, level, C), 0) >= 0:
         tl.debug_barrier()  # other threads are about to store to the same rows

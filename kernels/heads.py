@@ -220,9 +220,15 @@ def load_values(
 
 
 @triton.jit
+def output_rows(buffers: Buffers, sizes: Sizes, at: Head, rows: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return tl.load(buffers.row_order + row_offset(sizes, at, C) + rows, rows < at.q_rows, 0) if C.regrouped else rows
+
+
+@triton.jit
 def load_output(
     buffers: Buffers, sizes: Sizes, at: Head, rows: tl.tensor, channels: tl.tensor, wanted: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
+    rows = output_rows(buffers, sizes, at, rows, C)
     return load_rows(buffers.out, sizes.out, at, rows, channels, wanted, C.value_size, C)
 
 
@@ -230,7 +236,8 @@ def load_output(
 def store_output(
     buffers: Buffers, sizes: Sizes, at: Head, rows: tl.tensor, channels: tl.tensor, out: tl.tensor, C: tl.constexpr
 ) -> None:
-    pointers = token_pointers(buffers.out, sizes.out, at.batch, at.head, at.q_start, rows, channels, C)
+    places = output_rows(buffers, sizes, at, rows, C)
+    pointers = token_pointers(buffers.out, sizes.out, at.batch, at.head, at.q_start, places, channels, C)
     tl.store(pointers, out, within(rows < at.q_rows, channels, C.value_size))
 
 

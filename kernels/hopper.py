@@ -18,7 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from .arguments import Buffers, Sizes
 from .heads import Head, locate_rows, store_output
-from .masks import Schedule, masked_logits, schedule_tiles, scheduled_tile
+from .masks import Schedule, choice_biases, masked_logits, schedule_tiles, scheduled_tile
 from .numerics import LN_2, admit_next_kernel, await_previous_kernel, instruct
 from .portable import Sums8, balance_queries, close_rows
 from .quantise import ROTATION, quantise_queries, query_rotation, stack_blocks, unstack_blocks
@@ -27,6 +27,7 @@ from .softmax import LINEAR_EXP2_EXCESS, LOWEST, first_unit, in_operand_order, w
 GROUPS = gl.constexpr(3)
 ROWS = gl.constexpr(64)
 sync_group = gl.barrier if hasattr(gl, "barrier") else gl.thread_barrier  # renamed in Triton 3.7
+reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 
 
 class Shared(NamedTuple):
@@ -95,6 +96,48 @@ def load_queries(
 
 
 @gluon.jit
+def as_parts(
+    tiles: gl.shared_memory_descriptor, desc: tma.tensor_descriptor, COUNT: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """The stages' memory in the blocks that `desc` copies. A tile is stored as bands of 128 bytes, each top down."""
+    shape: gl.constexpr = [tiles.shape[0] * COUNT, 1, 1, desc.block_shape[2], desc.block_shape[3]]
+    return tiles if COUNT == 1 else reinterpret(tiles, desc.dtype, shape, desc.layout)
+
+
+@gluon.jit
+def load_tile(
+    k_desc: tma.tensor_descriptor,
+    v_desc: tma.tensor_descriptor,
+    shared: Shared,
+    at: Head,
+    schedule: Schedule,
+    index: gl.tensor,
+    step: gl.tensor,
+    C: gl.constexpr,
+) -> None:
+    """One copy for K and one for V; or in a sparse call, one for each piece and band of channels."""
+    BANDS: gl.constexpr = C.block_v // 64 if C.piece > 0 else 1
+    k_parts, v_parts = as_parts(shared.k, k_desc, C.pieces), as_parts(shared.v, v_desc, C.pieces * BANDS)
+    stage = step % C.stages
+    ready = shared.kv_ready.index(stage)
+    mbarrier.wait(shared.kv_free.index(stage), step // C.stages & 1 ^ 1)
+    mbarrier.expect(ready, (k_desc.block_type.nbytes + v_desc.block_type.nbytes * BANDS) * C.pieces)
+    for part in gl.static_range(C.pieces):
+        if index < schedule.full:
+            piece = scheduled_tile(schedule, index * C.pieces + part, False, C)
+        else:
+            piece = scheduled_tile(schedule, index - schedule.full, True, C) * C.pieces + part
+        slot, row = at.k_slot + piece // C.pieces, piece % C.pieces * C.piece
+        tma.async_copy_global_to_shared(k_desc, [0, slot, row, 0], ready, k_parts.index(stage * C.pieces + part))
+        key = piece * (C.block_n // C.pieces)
+        for band in gl.static_range(BANDS):
+            place = [at.batch, at.kv_head, key, band * 64] if C.v_in_place else [0, slot, row, band * 64]
+            tma.async_copy_global_to_shared(
+                v_desc, place, ready, v_parts.index((stage * BANDS + band) * C.pieces + part)
+            )
+
+
+@gluon.jit
 def load(
     q_desc: tma.tensor_descriptor,
     k_desc: tma.tensor_descriptor,
@@ -112,17 +155,7 @@ def load(
         round += 1
         at, _first_row, _end_row, schedule = open_block(buffers, sizes, block, C)
         for index in range(schedule.full + schedule.partial):
-            if index < schedule.full:
-                tile = scheduled_tile(schedule, index, False, C)
-            else:
-                tile = scheduled_tile(schedule, index - schedule.full, True, C)
-            stage = step % C.stages
-            ready = shared.kv_ready.index(stage)
-            mbarrier.wait(shared.kv_free.index(stage), step // C.stages & 1 ^ 1)
-            mbarrier.expect(ready, k_desc.block_type.nbytes + v_desc.block_type.nbytes)
-            tma.async_copy_global_to_shared(k_desc, [0, at.k_slot + tile, 0, 0], ready, shared.k.index(stage))
-            place = [at.batch, at.kv_head, tile * C.block_n, 0] if C.v_in_place else [0, at.k_slot + tile, 0, 0]
-            tma.async_copy_global_to_shared(v_desc, place, ready, shared.v.index(stage))
+            load_tile(k_desc, v_desc, shared, at, schedule, index, step, C)
             step += 1
 
 
@@ -169,25 +202,49 @@ def quantise_rows(
 
 
 @gluon.jit
+def piece_steps(
+    buffers: Buffers, at: Head, schedule: Schedule, index: gl.tensor, columns: gl.tensor, C: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """K's scale for each column of a tile that is joined from pieces, and the largest of them."""
+    steps = gl.zeros_like(columns).to(gl.float32)
+    largest = 0.0
+    for part in gl.static_range(C.pieces):
+        piece = scheduled_tile(schedule, index * C.pieces + part, False, C)
+        step = gl.load(buffers.tile_scales + 2 * (at.k_slot + piece // C.pieces))
+        steps = gl.where(columns >= part * C.piece, step, steps)
+        largest = gl.maximum(largest, step)
+    return steps, largest
+
+
+@gluon.jit
 def add_tile(
     buffers: Buffers,
     sizes: Sizes,
     shared: Shared,
     at: Head,
-    rows: gl.tensor,
-    tile: gl.tensor,
-    step: gl.tensor,
+    first_row: gl.tensor,
+    schedule: Schedule,
+    index: gl.tensor,
+    first_step: gl.tensor,
     q_gain: gl.tensor,
     sums: Sums8,
     GROUP: gl.constexpr,
-    PARTIAL: gl.constexpr,
+    KIND: gl.constexpr,
     C: gl.constexpr,
 ) -> Sums8:
+    """The `index`-th "full" or "partial" tile. A sparse call's first partial tiles are "summaries"."""
     score_layout: gl.constexpr = accumulator_layout(C.block_n, 8)
     value_layout: gl.constexpr = sums.weighted.type.layout
-    scales = buffers.tile_scales + 2 * (at.k_slot + tile)
-    k_step = gl.load(scales)
+    JOINED: gl.constexpr = C.piece > 0 and KIND == "full"
+    columns = gl.arange(0, C.block_n, gl.SliceLayout(0, score_layout))
+    if JOINED:
+        k_steps, k_step = piece_steps(buffers, at, schedule, index, columns, C)
+    else:
+        tile = scheduled_tile(schedule, index, KIND != "full", C)
+        scales = buffers.tile_scales + 2 * (at.k_slot + tile)
+        k_step = gl.load(scales)
     v_step = gl.load(scales + 1) if C.pv == "fp8" else sums.v_step
+    step = first_step + index
     stage = step % C.stages
     mbarrier.wait(shared.kv_ready.index(stage), step // C.stages & 1)
     k = as_matrix(shared.k.index(stage)).permute((1, 0))
@@ -195,11 +252,18 @@ def add_tile(
     scores = warpgroup_mma(shared.q_codes.index(GROUP), k, scores, use_acc=False, is_async=True)
     gain = q_gain * k_step
     scores = warpgroup_mma_wait(0, deps=[scores])
-    if PARTIAL:
-        keys = tile * C.block_n + gl.arange(0, C.block_n, gl.SliceLayout(0, score_layout))
+    if KIND == "partial":
+        rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, score_layout))
+        keys = tile * C.block_n + columns
         scores, _ = masked_logits(
             buffers, sizes, at, rows[:, None], keys[None, :], scores.to(gl.float32), gain[:, None], C
         )
+    elif KIND == "summaries":
+        biases = gl.load(choice_biases(buffers, sizes, at, first_row, C) + tile * C.block_n + columns)
+        scores = scores.to(gl.float32) * gain[:, None] + biases.to(gl.float32)[None, :]
+    elif JOINED:
+        scores = scores.to(gl.float32) * (q_gain[:, None] * k_steps[None, :])
+    if KIND != "full" or JOINED:
         gain = gl.full_like(gain, 1.0)
     v = as_matrix(shared.v.index(stage))
     if C.pv == "bf16":
@@ -257,12 +321,15 @@ def attend_rows(
     values = gl.zeros([ROWS, C.block_v], gl.float32, value_layout)
     sums = Sums8(values, zeros, zeros, zeros + LOWEST, first_unit(zeros, C), gl.to_tensor(0.0), zeros, zeros)
     for index in range(schedule.full):
-        tile = scheduled_tile(schedule, index, False, C)
-        sums = add_tile(buffers, sizes, shared, at, rows, tile, step + index, gain, sums, GROUP, False, C)
-    for index in range(schedule.partial):
-        tile = scheduled_tile(schedule, index, True, C)
-        later = step + schedule.full + index
-        sums = add_tile(buffers, sizes, shared, at, rows, tile, later, gain, sums, GROUP, True, C)
+        sums = add_tile(buffers, sizes, shared, at, first_row, schedule, index, step, gain, sums, GROUP, "full", C)
+    step += schedule.full
+    if C.piece > 0:
+        for index in range(schedule.first_full):
+            sums = add_tile(
+                buffers, sizes, shared, at, first_row, schedule, index, step, gain, sums, GROUP, "summaries", C
+            )
+    for index in range(schedule.first_full if C.piece > 0 else 0, schedule.partial):
+        sums = add_tile(buffers, sizes, shared, at, first_row, schedule, index, step, gain, sums, GROUP, "partial", C)
 
     share = 1 / sums.total
     if C.pv == "fp8":
@@ -318,8 +385,10 @@ def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memo
 
 
 @gluon.jit
-def make_buffers(desc: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(desc.dtype, [COUNT, 1, 1, desc.block_shape[2], desc.block_shape[3]], desc.layout)
+def make_buffers(
+    desc: tma.tensor_descriptor, COUNT: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(desc.dtype, [COUNT, 1, 1, HEIGHT, WIDTH], desc.layout)
 
 
 @gluon.jit
@@ -338,11 +407,13 @@ def hopper_attention(
     # FP8's 1.0 is given as bits: ptxas miscompiles a cast of the constant.
     one = gl.full([8, 128], 0x38, gl.int8, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
     shared = Shared(
-        make_buffers(q_desc, GROUPS),
+        make_buffers(q_desc, GROUPS, ROWS, C.block_d),
         make_barriers(GROUPS, 1),
         make_barriers(GROUPS, 1),
-        make_buffers(k_desc, C.stages),
-        make_buffers(v_desc, C.stages),
+        make_buffers(k_desc, C.stages, C.block_n, C.block_d),
+        make_buffers(
+            v_desc, C.stages, C.block_n if C.pv == "bf16" else C.block_v, C.block_v if C.pv == "bf16" else C.block_n
+        ),
         make_barriers(C.stages, 1),
         make_barriers(C.stages, GROUPS),
         gl.allocate_shared_memory(gl.int8, [GROUPS, ROWS, C.block_d], codes_layout),

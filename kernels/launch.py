@@ -17,7 +17,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
-from .arguments import Buffers, Config, Gradients, Sizes, Strides
+from .arguments import Buffers, Config, Gradients, Plan, Sizes, Strides
 from .numerics import INTERPRETED
 from .workspace import scratch_types
 
@@ -62,7 +62,8 @@ def argument_types(config: Config) -> tuple[Buffers, Sizes]:
     mask = Typed("*i32" if config.selected else "*" + (config.mask or "u8"), mask_multiple)
     scratch = [Typed("*" + name, 16) for name in scratch_types(config).values()]
     out = Typed("*" + config.dtype, 16)
-    buffers = Buffers(tokens, tokens, tokens, out, Typed("*fp32"), mask, lengths, lengths, Typed("*i64"), *scratch)
+    given = tokens, tokens, tokens, out, Typed("*fp32"), mask, lengths, lengths, Typed("*i64")
+    buffers = Buffers._make((*given, Typed("*fp16", 16), Typed("*i32", 16), Typed("*i32", 16), *scratch))
     inputs = strides_type(8 if config.aligned else 1)
     sizes = Sizes._make(Typed("i32") for _ in Sizes._fields)._replace(
         q=inputs,
@@ -73,6 +74,7 @@ def argument_types(config: Config) -> tuple[Buffers, Sizes]:
         scale=Typed("fp32"),
         error_limit=Typed("fp32"),
         mask_keys=Typed("i32", mask_multiple),
+        summaries=Typed("i32", 16),
     )
     return buffers, sizes
 
@@ -84,6 +86,15 @@ def gradient_types(config: Config) -> Gradients:
     pointers = rows, Typed("*fp32"), rows, keys, keys, d_bias, Typed("*i32"), Typed("*i64")
     like_k, like_v = own_strides_type(config.head_size), own_strides_type(config.value_size)
     return Gradients(*pointers, like_v, like_v, like_k, like_k, like_v, strides_type(1))
+
+
+def plan_types(config: Config) -> Plan:
+    numbers = [Typed(name, 16) for name in ("*i32", "*i32", "*i32", "*fp32", "*fp16", "*i32")]
+    return Plan._make((*numbers, *[Typed("*" + config.dtype, 16)] * 5, Typed("*i16", 16), Typed("fp32")))
+
+
+# By the name of a kernel's third argument.
+EXTRA_TYPES = {"layer": lambda config: Typed("i32"), "grads": gradient_types, "plan": plan_types}
 
 
 def type_names(types: Any) -> Any:
@@ -107,7 +118,7 @@ def compile_kernel(kernel: Any, config: Config, target: GPUTarget) -> CompiledKe
         types += map(Typed, descriptor_types(config))
         source_type = GluonASTSource
     else:
-        types.append(gradient_types(config) if "grads" in kernel.arg_names else Typed("i32"))
+        types.append(EXTRA_TYPES[kernel.arg_names[2]](config))
     signature = dict(zip(kernel.arg_names, [*map(type_names, types), "constexpr"], strict=True))
     options: dict[str, Any] = {"num_warps": config.warps, "num_stages": config.stages}
     if target.backend == "cuda":
@@ -135,7 +146,7 @@ def sound_assembler(target: GPUTarget) -> Iterator[None]:
 loaded_kernels: dict[tuple[Any, Config, torch.device], CompiledKernel] = {}
 
 
-def load_kernels(wanted: list[tuple[Any, Config]], device: torch.device) -> None:
+def load_kernels(wanted: set[tuple[Any, Config]], device: torch.device) -> None:
     """Compile side by side those that are not on `device` yet, and load them."""
     missing = [entry for entry in wanted if (*entry, device) not in loaded_kernels]
     if INTERPRETED.value or not missing:

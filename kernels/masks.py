@@ -10,7 +10,7 @@ import triton.language as tl
 
 from . import constants
 from .arguments import Buffers, Sizes
-from .heads import Head, clamp
+from .heads import Head, clamp, head_number
 from .numerics import INF, LOG2_E, widen
 
 HIDING_GAP = tl.constexpr(constants.HIDING_GAP)
@@ -48,6 +48,30 @@ def tile_list(buffers: Buffers, sizes: Sizes, at: Head, first_row: tl.tensor, C:
 def selection(buffers: Buffers, sizes: Sizes, at: Head, rows: tl.tensor) -> tl.tensor:
     """Where a query's count of selected blocks lies, followed by the blocks."""
     return buffers.mask + at.batch * sizes.mask.batch + at.kv_head * sizes.mask.head + rows * sizes.mask.token
+
+
+@triton.jit
+def count_pieces(sizes: Sizes, C: tl.constexpr) -> tl.tensor:
+    return sizes.summaries * (C.summary_keys // C.piece)
+
+
+@triton.jit
+def sparse_block(sizes: Sizes, at: Head, rows: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return (
+        head_number(sizes, at) * tl.cdiv(sizes.queries, C.plan_rows)
+        + tl.minimum(rows, sizes.queries - 1) // C.plan_rows
+    )
+
+
+@triton.jit
+def piece_list(buffers: Buffers, sizes: Sizes, at: Head, first_row: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Its header has the number of pieces, then the number of keys that they were chosen from."""
+    return buffers.piece_lists + sparse_block(sizes, at, first_row, C) * (LIST_HEADER + count_pieces(sizes, C))
+
+
+@triton.jit
+def choice_biases(buffers: Buffers, sizes: Sizes, at: Head, rows: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    return buffers.choice_biases + sparse_block(sizes, at, rows, C) * (sizes.summaries + count_pieces(sizes, C))
 
 
 @triton.jit
@@ -164,6 +188,11 @@ def masked_logits(
         logits = scores * score_gain(buffers, sizes, at, rows, gain, C) + (bias - best) * LOG2_E
     else:
         logits = scores * gain
+    if C.piece > 0 and not C.hopper:  # that kernel takes the summaries apart, and meets no skipped piece
+        places = tl.minimum(keys, sizes.summaries + (keys - sizes.summaries) // C.piece)
+        choice = widen(tl.load(choice_biases(buffers, sizes, at, rows, C) + places, keys < at.k_len, 0.0))
+        visible = visible & (choice != -INF)
+        logits += choice
     return tl.where(visible, logits, -INF), visible
 
 
@@ -199,6 +228,17 @@ def banded_schedule(
 
 
 @triton.jit
+def sparse_schedule(listed: tl.tensor, sizes: Sizes, k_len: tl.tensor, C: tl.constexpr) -> Schedule:
+    """The listed pieces are full. The summaries are partial, as are the keys after `last_entry` more tiles."""
+    choosable = tl.load(listed + 1, k_len > 0, 0)
+    summary_tiles = tl.cdiv(choosable // C.summary_keys, C.block_n)
+    passed = (sizes.summaries + choosable) // C.block_n
+    partial = summary_tiles + tl.maximum(tl.cdiv(k_len, C.block_n) - passed, 0)
+    full = tl.load(listed, k_len > 0, 0) // C.pieces
+    return Schedule(full, partial, full, summary_tiles, listed + LIST_HEADER, passed - summary_tiles)
+
+
+@triton.jit
 def schedule_tiles(
     buffers: Buffers, sizes: Sizes, at: Head, first_row: tl.tensor, row_count: tl.tensor, C: tl.constexpr
 ) -> Schedule:
@@ -206,6 +246,8 @@ def schedule_tiles(
     if C.selected:
         listed = selection(buffers, sizes, at, first_row)
         schedule = Schedule(k_len * 0, tl.load(listed) * (C.block_keys // C.block_n), k_len, k_len, listed + 1, k_len)
+    elif C.piece > 0:
+        schedule = sparse_schedule(piece_list(buffers, sizes, at, first_row, C), sizes, k_len, C)
     elif C.mask != "":
         schedule = listed_schedule(tile_list(buffers, sizes, at, first_row, C), k_len > 0, sizes.keys, C.block_n)
     else:
@@ -232,6 +274,8 @@ def scheduled_tile(schedule: Schedule, index: tl.tensor, PARTIAL: tl.constexpr, 
     if C.selected:
         TILES: tl.constexpr = C.block_keys // C.block_n
         tile = tl.load(schedule.listed + index // TILES) * TILES + index % TILES
+    elif C.piece > 0 and PARTIAL:
+        tile = index + tl.where(index < schedule.first_full, 0, schedule.last_entry)
     else:
-        tile = schedule_entry(schedule, index, PARTIAL, C.mask != "")
+        tile = schedule_entry(schedule, index, PARTIAL, C.mask != "" or C.piece > 0)
     return tile

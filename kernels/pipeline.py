@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .arguments import Buffers, Config, Gradients, Sizes
+from .arguments import Buffers, Config, Sizes
 from .launch import bind, load_kernels
 from .numerics import INTERPRETED
 from .sequence import list_launches
@@ -13,11 +13,11 @@ from .settings import Gpu
 from .workspace import TORCH_TYPES, lay_out, scratch_types
 
 Tensors = tuple[torch.Tensor | None, ...]
-GRADIENT_POINTERS = Gradients._fields.index("out_strides")
+GIVEN_BUFFERS = Buffers._fields.index("key_used")
 
 
-def addresses(tensors: Tensors) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+def address_of(member: Any) -> Any:
+    return 0 if member is None else member.data_ptr() if isinstance(member, torch.Tensor) else member
 
 
 class Pipeline:
@@ -30,7 +30,7 @@ class Pipeline:
         # The flags of used keys and the ranges, which lie first, are only ever raised.
         self.zeroed_bytes = self.offsets[2] if shares_flags or self.offsets[2] > self.offsets[1] else 0
         launches = list_launches(config, sizes, gpu)
-        load_kernels([(kernel, settings) for kernel, settings, _ in launches], device)
+        load_kernels({(kernel, settings) for kernel, settings, _ in launches}, device)
         self.launches = [(bind(*launch, device), launch[0].arg_names[2]) for launch in launches]
         if config.hopper:
             from .descriptors import Descriptor, descriptor_shapes
@@ -42,36 +42,39 @@ class Pipeline:
                 Buffers._fields.index("v" if config.v_in_place else "v_tiles"),
             ]
 
-    def __call__(self, tensors: Tensors, layer: int, grads: Any = None) -> None:
-        """`tensors` are the leading members of `Buffers`, up to the scratch memory; `grads` is a backward pass's."""
+    def __call__(self, tensors: Tensors, layer: int, extra: Any = None) -> None:
+        """`tensors` are the leading members of `Buffers`; `extra` is the `Gradients` or the `Plan`."""
         scratch = torch.empty(self.scratch_size, dtype=torch.uint8, device=self.device) if self.scratch_size else None
         if scratch is not None and self.zeroed_bytes:
             scratch[: self.zeroed_bytes].zero_()
         if INTERPRETED.value:
-            return self.interpret(tensors, scratch, layer, grads)
+            return self.interpret(tensors, scratch, layer, extra)
         index = self.device.index
         previous = torch.cuda._exchange_device(index)
         try:
             stream = torch._C._cuda_getCurrentRawStream(index)
             base = 0 if scratch is None else scratch.data_ptr()
-            buffers = (*addresses(tensors), *[base + offset for offset in self.offsets])
-            if grads:
-                grads = (*addresses(grads[:GRADIENT_POINTERS]), *grads[GRADIENT_POINTERS:])
+            given = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+            buffers = (*given, *[0] * (GIVEN_BUFFERS - len(given)), *[base + offset for offset in self.offsets])
+            extra = extra and tuple(map(address_of, extra))
             for launch, third in self.launches:
                 if third != "q_desc":
-                    launch(stream, buffers, self.sizes, layer if third == "layer" else grads)
+                    launch(stream, buffers, self.sizes, layer if third == "layer" else extra)
                 else:
                     descriptors = map(self.describe, [buffers[place] for place in self.described], self.geometries)
                     launch(stream, buffers, self.sizes, *descriptors)
         finally:
             torch.cuda._maybe_exchange_device(previous)
 
-    def interpret(self, tensors: Tensors, scratch: torch.Tensor | None, layer: int, grads: Any) -> None:
+    def interpret(self, tensors: Tensors, scratch: torch.Tensor | None, layer: int, extra: Any) -> None:
         nothing = torch.empty(0, dtype=torch.uint8, device=self.device)
         spans = zip(pairwise([*self.offsets, self.scratch_size]), scratch_types(self.config).values(), strict=True)
         parts = [scratch[start:end].view(TORCH_TYPES[name]) if end > start else None for (start, end), name in spans]  # type: ignore[index]
-        given = [nothing if tensor is None else tensor for tensor in (*tensors, *parts)]
+        given = [
+            nothing if tensor is None else tensor
+            for tensor in (*tensors, *[None] * (GIVEN_BUFFERS - len(tensors)), *parts)
+        ]
         buffers = Buffers(*[tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor for tensor in given])
-        grads = grads and Gradients(*[nothing if member is None else member for member in grads])
+        extra = extra and extra._make(nothing if member is None else member for member in extra)
         for launch, third in self.launches:
-            launch(None, buffers, self.sizes, layer if third == "layer" else grads)
+            launch(None, buffers, self.sizes, layer if third == "layer" else extra)

@@ -93,7 +93,7 @@ def add_tile8(
     buffers: Buffers,
     sizes: Sizes,
     at: Head,
-    rows: tl.tensor,
+    mask_rows: tl.tensor,
     tile: tl.tensor,
     q: tl.tensor,
     q_gain: tl.tensor,
@@ -111,7 +111,7 @@ def add_tile8(
     gain = q_gain * k_step
     if PARTIAL:
         keys = tile * C.block_n + tl.arange(0, C.block_n)
-        scores, _ = masked_logits(buffers, sizes, at, rows[:, None], keys[None, :], scores - ROUNDER, gain[:, None], C)
+        scores, _ = masked_logits(buffers, sizes, at, mask_rows, keys[None, :], scores - ROUNDER, gain[:, None], C)
         gain = tl.full([C.block_m], 1.0, tl.float32)
     is_sink = (tl.arange(0, C.block_n) == 0) & (tile == sink_tile) if C.pv == "int8" else None
     zero: tl.constexpr = 0 if PARTIAL else ROUNDER
@@ -156,13 +156,14 @@ def portable_attention(buffers: Buffers, sizes: Sizes, layer: tl.int32, C: tl.co
     sums = Sums8(values, zeros, zeros, zeros + LOWEST, first_unit(zeros, C), tl.zeros([], tl.float32), zeros, zeros)
     schedule = schedule_tiles(buffers, sizes, at, first_row, C.block_m, C)
     sink_tile = tl.load(stats_pointer(buffers, sizes, at, SINK_TILE)).to(tl.int32) if C.pv == "int8" else -1
+    mask_rows = first_row if C.piece > 0 else rows[:, None]
     # Given here, the stages also apply to the tiles' scales and seeds.
     for index in tl.range(schedule.full, num_stages=C.stages):
         tile = scheduled_tile(schedule, index, False, C)
-        sums = add_tile8(buffers, sizes, at, rows, tile, q, gain, sink_tile, sums, False, C)
-    for index in tl.range(schedule.partial, num_stages=2 if C.mask_has_rows or C.additive else 1):
+        sums = add_tile8(buffers, sizes, at, mask_rows, tile, q, gain, sink_tile, sums, False, C)
+    for index in tl.range(schedule.partial, num_stages=min(2, C.partial_stages)):
         tile = scheduled_tile(schedule, index, True, C)
-        sums = add_tile8(buffers, sizes, at, rows, tile, q, gain, sink_tile, sums, True, C)
+        sums = add_tile8(buffers, sizes, at, mask_rows, tile, q, gain, sink_tile, sums, True, C)
 
     channels = tl.arange(0, C.block_v)
     share = 1 / sums.total

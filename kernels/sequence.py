@@ -18,8 +18,9 @@ from .portable import portable_attention
 from .prepare import prepare_tiles
 from .repair import repair_rows
 from .settings import Gpu
+from .sparse_sequence import planning_launches
 from .tile_lists import list_rows, list_tiles, survey_blocks, survey_mask
-from .workspace import ceil_div
+from .workspace import ceil_div, count_blocks
 
 Launch = tuple[Any, Config, int]  # a kernel, its settings and its number of programs
 
@@ -28,11 +29,6 @@ def count_row_blocks(config: Config, sizes: Sizes) -> int:
     if config.selected:
         return sizes.batch * sizes.heads // sizes.group * sizes.queries * ceil_div(sizes.group, config.block_m)
     return sizes.heads * count_blocks(config, sizes, sizes.queries, config.block_m)
-
-
-def count_blocks(config: Config, sizes: Sizes, tokens: int, length: int) -> int:
-    """For one head, over the whole batch. Each packed sequence starts a fresh block."""
-    return tokens // length + sizes.batch if config.packed else sizes.batch * ceil_div(tokens, length)
 
 
 def mask_launches(config: Config, sizes: Sizes) -> list[Launch]:
@@ -77,6 +73,8 @@ def backward_launches(config: Config, sizes: Sizes, gpu: Gpu) -> list[Launch]:
 def list_launches(config: Config, sizes: Sizes, gpu: Gpu) -> list[Launch]:
     heads = sizes.batch * sizes.heads
     blocks = count_row_blocks(config, sizes)
+    if config.planning:
+        return planning_launches(config, sizes, gpu)
     if config.row_step:
         return backward_launches(config, sizes, gpu)
     if config.after_torch:

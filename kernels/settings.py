@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .arguments import Config
+from .constants import RUN
 from .workspace import ceil_div
 
 KIB = 1024
@@ -13,6 +14,7 @@ PROBED_KEYS = 1024
 # A program that holds its keys takes at most about this many blocks of rows, so that uneven heads even out.
 STREAMED_BLOCKS = 64
 HELD_KEYS = 128
+DENSE = {"piece": 0, "summary_keys": 0, "regrouped": False}
 
 
 @dataclass(frozen=True)
@@ -156,6 +158,16 @@ def quantised_settings(base: Config, gpu: Gpu, pv: str, q_is_plain: bool, v_is_p
     return tiled(base, gpu, block_m, block_n, warps, stages)
 
 
+def sparse_settings(base: Config, gpu: Gpu, pv: str, q_is_plain: bool) -> Config:
+    """The Hopper kernel joins short pieces into a tile. In the others a piece is a tile."""
+    if pv == "exact":
+        config = exact_settings(base, gpu, queries=2**20, keys=2**20)
+    else:
+        config = quantised_settings(base, gpu, pv, q_is_plain and pv == "bf16", v_is_plain=True)
+    piece = 32 if config.hopper else min(config.block_n, RUN)
+    return replace(config, block_n=config.block_n if config.hopper else piece, piece=piece, summary_keys=RUN)
+
+
 def side_settings(main: Config, **changes: Any) -> Config:
     """For a kernel beside the 8-bit one: without what only that one reads, so that it compiles for fewer cases."""
     return replace(main, **{"hopper": False, "block_m": 64, "warps": 4, "registers": None, **changes})
@@ -164,19 +176,21 @@ def side_settings(main: Config, **changes: Any) -> Config:
 def prepare_settings(main: Config, gpu: Gpu) -> Config:
     warps = 8 if main.block_n * max(main.block_d, main.block_v) > 64 * 128 else 4
     stages = 1 if gpu.is_amd else 3 if main.hopper else 2
-    return side_settings(main, warps=warps, stages=stages, registers=128, with_lse=False, negative_scale=False)
+    return side_settings(main, warps=warps, stages=stages, registers=128, with_lse=False, negative_scale=False, **DENSE)
 
 
 def rescue_settings(main: Config, gpu: Gpu) -> Config:
     """The 16-bit loop, on the 8-bit kernel's tile lists."""
     exact = exact_settings(main, gpu, queries=2**20, keys=2**20)
     block_m = exact.block_m if main.plan_rows % exact.block_m == 0 else 64
+    block_n = main.piece or main.block_n
     return side_settings(
         main,
         pv="exact",
         v_in_place=False,
         block_m=block_m,
-        tile_parts=max(1, main.block_n // exact.block_n),
+        block_n=block_n,
+        tile_parts=max(1, block_n // exact.block_n),
         warps=min(exact.warps, block_m // 16),
         stages=exact.stages,
     )

@@ -25,7 +25,7 @@ MANTISSA = tl.constexpr(8388608.0)
 @triton.jit
 def first_unit(zeros: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """The unit before any tile. bfloat16 weights keep it: a row that sees all the centred keys peaks above 0."""
-    return zeros + (LOWEST if C.pv != "bf16" else 0.0 if C.keys_vary_by_row else 48.0)
+    return zeros + (LOWEST if C.pv != "bf16" else 0.0 if C.keys_vary_by_row or C.piece > 0 else 48.0)
 
 
 @triton.jit

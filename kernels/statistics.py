@@ -61,13 +61,19 @@ def energy_about(x: tl.tensor, centre: tl.tensor, sample: Sample, SIZE: tl.const
 
 
 @triton.jit
-def store_key_stats(buffers: Buffers, sizes: Sizes, at: Head, C: tl.constexpr) -> None:
-    rows = spread_over(at.q_len, SAMPLES)
-    heads = at.kv_head * sizes.group + tl.arange(0, SAMPLES) % sizes.group
+def sample_queries(buffers: Buffers, sizes: Sizes, at: Head, rows: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """From each query head of the key head in turn."""
+    heads = at.kv_head * sizes.group + tl.arange(0, rows.shape[0]) % sizes.group
     channels = tl.arange(0, C.block_d)
     starts = buffers.q + at.batch * sizes.q.batch + heads * sizes.q.head + (at.q_start + rows) * sizes.q.token
     pointers = starts[:, None] + (channels if C.aligned else channels * sizes.q.channel)[None, :]
-    q = tl.load(pointers, within(rows < at.q_len, channels, C.head_size), 0.0)
+    return tl.load(pointers, within(rows < at.q_len, channels, C.head_size), 0.0)
+
+
+@triton.jit
+def store_key_stats(buffers: Buffers, sizes: Sizes, at: Head, C: tl.constexpr) -> None:
+    channels = tl.arange(0, C.block_d)
+    q = sample_queries(buffers, sizes, at, spread_over(at.q_len, SAMPLES), C)
     sample = pick_keys(buffers, sizes, at, C)
     k = load_keys(buffers, sizes, at, 0, sample.keys, sample.used, C)
     mean = column_sums(k) / sample.count

@@ -21,6 +21,11 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def count_blocks(config: Config, sizes: Sizes, tokens: int, length: int) -> int:
+    """For one head, over the whole batch. Each packed sequence starts a fresh block."""
+    return tokens // length + sizes.batch if config.packed else sizes.batch * ceil_div(tokens, length)
+
+
 def scratch_types(config: Config) -> dict[str, str]:
     """Each scratch buffer's element type, in the order of `Buffers`."""
     return {
@@ -47,7 +52,6 @@ def scratch_counts(config: Config, sizes: Sizes) -> dict[str, int]:
     """Elements in each scratch buffer that the call uses."""
     counts: dict[str, int] = {}
     heads = sizes.batch * sizes.heads
-    all_rows = (sizes.heads if config.packed else heads) * sizes.queries
     if config.mask:
         planes = sizes.plan_batch * sizes.plan_heads
         rows = sizes.queries if config.plan_per_row else 1
@@ -61,7 +65,9 @@ def scratch_counts(config: Config, sizes: Sizes) -> dict[str, int]:
         if config.row_step and config.plan_per_row:
             counts["row_lists"] = planes * tiles * (LIST_HEADER + ceil_div(rows, config.row_step))
     if config.row_step:
-        counts["row_stats"] = 2 * all_rows
+        counts["row_stats"] = (
+            2 * sizes.heads * count_blocks(config, sizes, sizes.queries, config.plan_rows) * config.plan_rows
+        )
         counts["ranges"] = heads // sizes.group * RANGE_FIELDS if config.dtype == "fp16" else 0
     if config.pv != "exact":
         slots = sizes.heads // sizes.group * sizes.key_slots
@@ -73,7 +79,7 @@ def scratch_counts(config: Config, sizes: Sizes) -> dict[str, int]:
             "channel_stats": heads // sizes.group * STATS_FIELDS * STATS_WIDTH,
             "probe_out": heads * sizes.shares * PROBE_ROWS * config.block_v,
             "probe_lse": heads * sizes.shares * PROBE_ROWS,
-            "row_risk": 2 * all_rows,
+            "row_risk": 2 * (sizes.heads if config.packed else heads) * sizes.queries,
             "evidence": heads * JUDGE_PARTS * EVIDENCE_FIELDS,
         }
     return counts

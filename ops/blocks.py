@@ -37,8 +37,8 @@ def block_attention(
     """`attention` in which a block of queries sees the blocks of keys that `block_mask` marks True.
 
     Args:
-        block_mask: boolean; broadcasts to (batch, heads, blocks of queries, blocks of keys). Last blocks may be partial.
-        block_size: tokens in a block, a multiple of 16; or a pair, for queries and for keys.
+        block_mask: boolean; broadcasts to (batch, heads, blocks of queries, blocks of keys).
+        block_size: tokens in a block, a multiple of 16; or a pair, for queries and keys. Last blocks may be partial.
     """
     layout = parse_layout(layout)
     q, k, v = autocast(q), autocast(k), autocast(v)

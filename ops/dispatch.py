@@ -16,6 +16,7 @@ from .first_use import Family, summarise
 from .problem import Problem, output_geometry
 from .report import TORCH_IS_FASTER, device_tally, layer_number, record_call, record_fallback, warn_once
 from .routing import Route, choose_backward_route, choose_route, strides_of
+from .sparse_call import SparseCall
 from .support import checked_gpu, find_gpu, unserved_reason
 
 Result = tuple[torch.Tensor, torch.Tensor | None]
@@ -121,21 +122,22 @@ def is_transformed() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
-def build_call(problem: Problem, choose: Callable[[Problem, Gpu], Route]) -> KernelCall | BackwardCall | str:
+def build_call(problem: Problem, choose: Callable[[Problem, Gpu], Route]) -> Any:
     """The kernels that `choose` picks, once their family has passed its trial; or what went wrong with them."""
     q = problem.q
     gpu = find_gpu(q.device)
     assert isinstance(gpu, Gpu)
     config = choose(problem, gpu).config
-    gpu = checked_gpu(q.device, Family(config.pv, config.selected, config.row_step > 0), q.dtype, q.shape[3])
+    gpu = checked_gpu(q.device, Family.of(config), q.dtype, q.shape[3])
     if isinstance(gpu, str):
         return gpu
     route = choose(problem, gpu)
     if known_failure := compile_failures.get((route.config, q.device)):
         return known_failure
     try:
-        kind = BackwardCall if config.row_step else TorchCall if route.config.after_torch else KernelCall
-        return kind(problem, route, gpu)
+        if config.row_step or config.piece:
+            return (BackwardCall if config.row_step else SparseCall)(problem, route, gpu)
+        return (TorchCall if route.config.after_torch else KernelCall)(problem, route, gpu)
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:
@@ -149,7 +151,7 @@ def declined_reason(problem: Problem) -> str | None:
     return subclass_reason(*problem[:6]) or unserved_reason(problem.q, problem.v)
 
 
-def prepare_call(problem: Problem) -> Any:
+def prepare_call(problem: Problem, choose: Callable[[Problem, Gpu], Route] = choose_route) -> Any:
     """Our kernels for `problem`, in 16 bits if the 8-bit ones fail; or the reason why torch has to serve it."""
     if reason := declined_reason(problem):
         return reason
@@ -157,10 +159,10 @@ def prepare_call(problem: Problem) -> Any:
     assert isinstance(gpu, Gpu)
     if problem.options.precision == "fp8" and not gpu.has_fp8:
         raise ValueError(f"precision 'fp8' needs a GPU with FP8 (RTX 40, RDNA4 or later), not {gpu.arch}; use 'fast'")
-    call = build_call(problem, choose_route)
-    if isinstance(call, str) and choose_route(problem, gpu).config.pv != "exact":
+    call = build_call(problem, choose)
+    if isinstance(call, str) and choose(problem, gpu).config.pv != "exact":
         warn_once(f"ClearAttention is using its 16-bit kernel: {call}")
-        return build_call(problem._replace(options=problem.options._replace(precision="exact")), choose_route)
+        return build_call(problem._replace(options=problem.options._replace(precision="exact")), choose)
     return call
 
 

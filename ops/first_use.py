@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+from ..kernels.arguments import Config
+from ..kernels.constants import RUN
 from ..kernels.settings import Gpu
 from .backward import BackwardCall
 from .precision import ERROR_BOUNDS, GRADIENT_BOUNDS
@@ -12,8 +14,10 @@ from .reference import head_errors, reference_attention
 from .report import TALLY_FIELDS
 from .routing import choose_backward_route, choose_route
 from .selection import list_selection
+from .sparse_call import SparseCall, choose_sparse_route
 
 TOKENS = 333
+SPARSE_TOKENS = 7 * RUN
 BLOCK = 64
 
 
@@ -21,10 +25,16 @@ class Family(NamedTuple):
     pv: str = "exact"
     selected: bool = False
     backward: bool = False
+    sparse: bool = False
+    regrouped: bool = False
+
+    @classmethod
+    def of(cls, config: Config) -> "Family":
+        return cls(config.pv, config.selected, config.row_step > 0, config.piece > 0, config.regrouped)
 
     @property
     def name(self) -> str:
-        return "backward" if self.backward else "16-bit" if self.pv == "exact" else "8-bit"
+        return "backward" if self.backward else "sparse" if self.sparse else "16-bit" if self.pv == "exact" else "8-bit"
 
 
 def trial_problem(family: Family, inputs: torch.Tensor) -> tuple[Problem, torch.Tensor | None]:
@@ -39,16 +49,21 @@ def trial_problem(family: Family, inputs: torch.Tensor) -> tuple[Problem, torch.
     return Problem(q, k, v, own, None, None, options._replace(block_keys=BLOCK)), blocks[:, None] == blocks
 
 
-def forward_is_right(problem: Problem, gpu: Gpu, expected: torch.Tensor) -> bool:
+def forward_is_right(problem: Problem, gpu: Gpu, family: Family, expected: torch.Tensor) -> bool:
     from ..kernels.pipeline import Pipeline
 
     out = problem.q.new_full(output_geometry(problem)[0], torch.nan)
     tally = out.new_zeros(TALLY_FIELDS, dtype=torch.int64)
-    Pipeline(*choose_route(problem, gpu), gpu, out.device)((*problem[:3], out, None, *problem[3:6], tally), 1)
+    if family.sparse:
+        call = SparseCall(problem, choose_sparse_route(problem, gpu, family.regrouped), gpu)
+        out = call.compute(problem, 0.5, [], tally, 1)
+    else:
+        Pipeline(*choose_route(problem, gpu), gpu, out.device)((*problem[:3], out, None, *problem[3:6], tally), 1)
     return bool(head_errors(out.cpu(), expected).max() <= ERROR_BOUNDS[problem.options.precision] and tally[1] == 0)
 
 
 def backward_is_right(problem: Problem, gpu: Gpu, out: torch.Tensor, inputs: torch.Tensor) -> bool:
+    problem = problem._replace(options=problem.options._replace(precision="auto"))  # the kernels that most calls get
     d_out = problem.v.flip(2)
     (expected,) = torch.autograd.grad(out, inputs, d_out.cpu().double())
     call = BackwardCall(problem, choose_backward_route(problem, gpu, False), gpu)
@@ -60,13 +75,18 @@ def first_use_fault(device: torch.device, gpu: Gpu, family: Family, dtype: torch
     """What went wrong, or None. The caller's dtype and head size are used, so that the compiled kernels are too."""
     head_size = max(head_size, 32)  # smaller heads are noisy enough to set off the guard
     generator = torch.Generator().manual_seed(0)
-    inputs = torch.randn(3, 1, 2, TOKENS, head_size, generator=generator, device="cpu").to(dtype)
+    tokens = SPARSE_TOKENS if family.sparse else TOKENS
+    inputs = torch.randn(3, 1, 2, tokens, head_size, generator=generator, device="cpu").to(dtype)
+    if family.sparse:  # where a run's queries and keys are all the same, its summary is exact
+        inputs[:2] = inputs[:2, :, :, torch.arange(tokens, device="cpu") // RUN] / 2
     problem, mask = trial_problem(family, inputs.to(device))
     wide = inputs.double().requires_grad_(family.backward)
     out = reference_attention(wide[0], wide[1], wide[2], mask)
     try:
         is_right = (
-            backward_is_right(problem, gpu, out, wide) if family.backward else forward_is_right(problem, gpu, out)
+            backward_is_right(problem, gpu, out, wide)
+            if family.backward
+            else forward_is_right(problem, gpu, family, out)
         )
     except torch.OutOfMemoryError:
         raise

@@ -37,7 +37,7 @@ class Report:
     quantised_heads: int = 0
     guarded_heads: int = 0
     first_nan_layer: str | None = None
-    # Of the blocks of scores in sparse calls, how many there were and how many were computed exactly.
+    # Of the scores in sparse calls, how many there were and how many were computed exactly.
     sparse_blocks: int = 0
     computed_blocks: int = 0
 
@@ -110,8 +110,12 @@ def note_fallback(reason: str) -> None:
     record_fallback(reason)
 
 
+def note_dense(reason: str) -> None:
+    warn_once(f"ClearAttention is computing dense attention where sparse was asked for: {reason}")
+
+
 # What `torch.compiler.assume_constant_result` does, without importing the compiler and Triton with it.
-note_fallback._dynamo_marked_constant = True  # type: ignore[attr-defined]
+note_fallback._dynamo_marked_constant = note_dense._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def layer_number(label: str) -> int:

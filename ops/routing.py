@@ -45,9 +45,10 @@ class Route(NamedTuple):
     def name(self) -> str:
         if self.config.row_step:
             return "backward (16-bit)"
+        prefix = "sparse " if self.config.piece else ""
         if self.config.pv == "exact":
-            return "exact (16-bit)"
-        return f"{ARITHMETIC_NAMES[self.config.pv]}; {'Hopper' if self.config.hopper else 'portable'} kernel)"
+            return prefix + "exact (16-bit)"
+        return f"{prefix}{ARITHMETIC_NAMES[self.config.pv]}; {'Hopper' if self.config.hopper else 'portable'} kernel)"
 
 
 def strides_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> Strides:
@@ -143,7 +144,7 @@ def measure_sizes(problem: Problem, config: Config, gpu: Gpu) -> Sizes:
     batch, keys = batch_size(problem), k.shape[2]
     mask_strides = Strides(0, 0, 0, 0) if mask is None else strides_of(mask.shape, mask.stride())
     key_slots = keys // config.block_n + batch if options.packed else batch * ceil_div(keys, config.block_n)
-    can_narrow = config.hopper and not config.packed and not config.plan_per_row
+    can_narrow = config.hopper and not (config.packed or config.plan_per_row or config.piece)
     return Sizes(
         q=strides_of(q.shape, q.stride()),
         k=strides_of(k.shape, k.stride()),
@@ -170,6 +171,7 @@ def measure_sizes(problem: Problem, config: Config, gpu: Gpu) -> Sizes:
         narrow_heads=settings.count_narrow_heads(gpu, batch * heads, queries) if can_narrow else 0,
         bias_batch=batch,
         bias_heads=heads,
+        summaries=0,
     )
 
 
@@ -182,6 +184,7 @@ def choose_backward_route(problem: Problem, gpu: Gpu, with_bias: bool) -> Route:
     _, k, _, mask, _, kv_lens, options = problem
     queries, keys = mean_lengths(problem)
     config = backward_settings(base_config(problem), gpu, queries, keys)
+    config = replace(config, score_parts=2 if options.precision == "exact" and config.dtype == "bf16" else 1)
     sizes = measure_sizes(problem, config, gpu)
     if mask is not None and with_bias:
         config = replace(config, bias_gradient="rows" if mask.shape[2] > 1 else "keys")

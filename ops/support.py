@@ -77,7 +77,8 @@ def check_family(device: torch.device, gpu: Gpu, family: Family, dtype: torch.dt
         fault = first_use_fault(device, gpu, family, dtype, head_size)
     if fault:
         windows = ", with the Visual C++ runtime and, in a portable Python, its `include` and `libs` folders"
-        return f"the {family.name} kernel {fault}; Triton must match torch{windows * (sys.platform == 'win32')}; {triton_fix()}"
+        needs = "Triton must match torch" + windows * (sys.platform == "win32")
+        return f"the {family.name} kernel {fault}; {needs}; {triton_fix()}"
     return gpu
 
 

@@ -108,7 +108,7 @@ def test_float16_at_any_loss_scale(loss_scale):
 
 
 @pytest.mark.parametrize("precision", ["exact", "int8"])
-@pytest.mark.parametrize("trouble", ["offset keys", "offset values", "sharp rows", "sink"])
+@pytest.mark.parametrize("trouble", ["offset keys", "offset values", "sharp rows", "outlier channels", "sink"])
 def test_inputs_on_which_the_forward_error_would_spread(trouble, precision):
     q, k, v = make_qkv(1, 1, 128, 256, 64)
     if trouble == "offset keys":
@@ -117,6 +117,9 @@ def test_inputs_on_which_the_forward_error_would_spread(trouble, precision):
         v += 8 * random_like(v[:, :, :1])
     elif trouble == "sharp rows":
         q *= 8
+    elif trouble == "outlier channels":
+        q = q[:, :, :20]
+        k[..., 10:14] *= 50
     else:
         q += 1
         k[:, :, 0], v[:, :, 0] = 1, 0

@@ -15,7 +15,8 @@ from clearattn.kernels.launch import compile_kernel, sound_assembler
 from clearattn.kernels.sequence import list_launches
 from clearattn.kernels.settings import Gpu
 from clearattn.ops.precision import PRECISIONS
-from clearattn.ops.routing import choose_route
+from clearattn.ops.routing import choose_backward_route, choose_route
+from clearattn.ops.sparse_call import choose_sparse_route, planning_route
 from clearattn.ops.validation import parse_batched, parse_packed
 from triton.backends.compiler import GPUTarget
 
@@ -31,6 +32,9 @@ FEATURES = {
     "causal-bias": {"mask": torch.bfloat16, "is_causal": True},
     "window": {"window": (9, 5), "lengths": True, "scale": -0.1, "strided": True},
     "strided": {"strided": True},
+    "blocks": {"mask": torch.bool, "mask_rows": True, "blocks": (64, 128), "is_causal": True},
+    "selected": {"mask": torch.int32, "mask_rows": True, "blocks": (1, 64), "dtype": torch.float16},
+    "sparse": {"sparse": True, "mask": torch.float32},
     "packed": {"packed": True, "is_causal": True, "dtype": torch.float16, "return_lse": True},
 }
 
@@ -48,7 +52,17 @@ def make_problem(precision, queries, keys, head_size, features):
     if "mask" in features:
         mask = q.new_empty(2, 1, queries if features.get("mask_rows") else 1, keys, dtype=features["mask"])
     lengths = [1, 1] if features.get("lengths") else None
-    return parse_batched(q, k, k, mask, layout="NHD", kv_lens=lengths, q_lens=lengths, **options)
+    problem = parse_batched(q, k, k, None, layout="NHD", kv_lens=lengths, q_lens=lengths, **options)
+    rows, keys = features.get("blocks", (1, 1))
+    return problem._replace(mask=mask, options=problem.options._replace(block_rows=rows, block_keys=keys))
+
+
+def routes(problem, gpu, features):
+    if features.get("sparse"):
+        route = choose_sparse_route(problem, gpu, regroup=True)
+        return route, planning_route(problem, route, gpu)
+    with_bias = problem.mask is not None and problem.mask.is_floating_point()
+    return choose_route(problem, gpu), choose_backward_route(problem, gpu, with_bias)
 
 
 def distinct_launches(gpu, feature_name, head_sizes):
@@ -58,8 +72,8 @@ def distinct_launches(gpu, feature_name, head_sizes):
     # Plain problems come last, for the settings that the chosen features never get.
     for name, size, keys, precision in product((feature_name, "plain"), head_sizes, LENGTHS, precisions):
         for queries in (keys, 4096):
-            route = choose_route(make_problem(precision, queries, keys, size, FEATURES[name]), gpu)
-            for kernel, c, _ in list_launches(*route, gpu):
+            found = routes(make_problem(precision, queries, keys, size, FEATURES[name]), gpu, FEATURES[name])
+            for kernel, c, _ in (launch for route in found for launch in list_launches(*route, gpu)):
                 setting = f"{kernel.__name__} {c.pv} {c.block_m}x{c.block_n}, {c.warps} warps, {c.stages} stages"
                 if setting not in launches or c.block_d > launches[setting][1].block_d:
                     launches[setting] = kernel, c, name
@@ -94,13 +108,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("arch", help="such as sm89, or gfx1100 for RDNA3")
     parser.add_argument("features", choices=FEATURES)
-    parser.add_argument("--only", default="", help="compile only the settings whose description starts with this")
+    parser.add_argument(
+        "--only", default="", help="compile only the settings whose description starts like this pattern"
+    )
     parser.add_argument("--head-sizes", type=int, nargs="+", default=HEAD_SIZES)
     args = parser.parse_args()
     gpu = Gpu(args.arch, processors=128, gluon=args.arch == "sm90")
     failed = False
     for setting, (kernel, config, features) in distinct_launches(gpu, args.features, args.head_sizes).items():
-        if setting.startswith(args.only):
+        if re.match(args.only, setting):
             # Printed first, as a compiler can abort the process.
             print(f"{setting}, head size {config.head_size}, {features}: ", end="", flush=True)
             print(text := verdict(kernel, config, gpu), flush=True)

@@ -1,0 +1,116 @@
+"""Choose the pieces of keys that each block of rows computes exactly: those to which its centres give most weight."""
+
+import triton
+import triton.language as tl
+
+from .arguments import Buffers, Plan, Sizes
+from .heads import clamp, head_number, kv_number, open_head
+from .masks import LIST_HEADER, choice_biases, count_pieces, piece_list
+from .numerics import INF, LOG2_E, dot16
+from .softmax import LOWEST
+from .sparse_gather import CENTRE_ROWS, CENTRE_SLOTS, CHOICE_KEYS, choosable_keys
+
+SCORE_BITS = tl.constexpr(12)
+SCORE_STEPS = tl.constexpr(32.0)  # to each doubling of the weight
+# Their places in the tally.
+SPARSE_BLOCKS = tl.constexpr(3)
+COMPUTED_BLOCKS = tl.constexpr(4)
+
+
+@triton.jit
+def centre_logits(
+    sizes: Sizes, q: tl.tensor, k_centres: tl.tensor, pieces: tl.tensor, count: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    pointers = k_centres + pieces[:, None] * C.block_d + tl.arange(0, C.block_d)[None, :]
+    logits = dot16(q, tl.trans(tl.load(pointers, (pieces < count)[:, None], 0.0))) * (sizes.scale * LOG2_E)
+    return tl.where((pieces < count)[None, :], logits, -INF)
+
+
+@triton.jit
+def score_pieces(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) -> None:
+    """For a few blocks of rows, the logarithm of each piece's weight, as a whole number."""
+    BLOCKS: tl.constexpr = C.block_m // CENTRE_SLOTS
+    blocks = tl.cdiv(sizes.queries, C.plan_rows)
+    head = tl.program_id(0) // tl.cdiv(blocks, BLOCKS)
+    at = open_head(buffers, sizes, head // sizes.heads, head % sizes.heads, C)
+    first_block = tl.program_id(0) % tl.cdiv(blocks, BLOCKS) * BLOCKS
+    slots = first_block * CENTRE_SLOTS + tl.arange(0, C.block_m)
+    offsets = slots % CENTRE_SLOTS * CENTRE_ROWS
+    filled = (offsets < C.plan_rows) & (slots // CENTRE_SLOTS * C.plan_rows + offsets < sizes.queries)
+    pointers = plan.q_centres + (head_number(sizes, at) * blocks * CENTRE_SLOTS + slots)[:, None] * C.block_d
+    q = tl.load(pointers + tl.arange(0, C.block_d)[None, :], filled[:, None], 0.0)
+    k_centres = plan.k_centres + kv_number(sizes, at) * count_pieces(sizes, C) * C.block_d
+    count = choosable_keys(plan, at) // C.piece
+
+    peak = tl.full([C.block_m], LOWEST, tl.float32)
+    total = tl.zeros([C.block_m], tl.float32)
+    for first in range(0, count, C.block_n):
+        logits = centre_logits(sizes, q, k_centres, first + tl.arange(0, C.block_n), count, C)
+        new_peak = tl.maximum(peak, tl.max(logits, 1))
+        total = total * tl.exp2(peak - new_peak) + tl.sum(tl.exp2(logits - new_peak[:, None]), 1)
+        peak = new_peak
+    unit = tl.where(filled, peak + tl.log2(total), INF)
+
+    numbers = first_block + tl.arange(0, BLOCKS)
+    rows = plan.scores + (head_number(sizes, at) * blocks + numbers) * count_pieces(sizes, C)
+    for first in range(0, count, C.block_n):
+        pieces = first + tl.arange(0, C.block_n)
+        weights = tl.exp2(centre_logits(sizes, q, k_centres, pieces, count, C) - unit[:, None])
+        weights = tl.sum(weights.reshape(BLOCKS, CENTRE_SLOTS, C.block_n), 1) / CENTRE_SLOTS
+        scores = (tl.log2(tl.maximum(weights, 2.0**-120)) * SCORE_STEPS).to(tl.int32)
+        scores = clamp(scores, 1 - 2**SCORE_BITS, 0) + (2**SCORE_BITS - 1)
+        tl.store(rows[:, None] + pieces[None, :], scores, (numbers < blocks)[:, None] & (pieces < count)[None, :])
+
+
+@triton.jit
+def count_from(scores: tl.tensor, count: tl.tensor, least: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    found = 0
+    for first in range(0, count, C.block_n):
+        pieces = first + tl.arange(0, C.block_n)
+        found += tl.sum((tl.load(scores + pieces, pieces < count, -1) >= least).to(tl.int32), 0)
+    return found
+
+
+@triton.jit
+def choose_pieces(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) -> None:
+    """List one block of rows' best pieces, and write the biases that hide the others and weigh the summaries."""
+    PIECES: tl.constexpr = C.summary_keys // C.piece
+    blocks = tl.cdiv(sizes.queries, C.plan_rows)
+    head, first_row = tl.program_id(0) // blocks, tl.program_id(0) % blocks * C.plan_rows
+    at = open_head(buffers, sizes, head // sizes.heads, head % sizes.heads, C)
+    scores = plan.scores + tl.program_id(0).to(tl.int64) * count_pieces(sizes, C)
+    choosable = choosable_keys(plan, at)
+    count, tiles = choosable // C.piece, choosable // CHOICE_KEYS
+    budget = clamp((tiles * plan.density + 0.5).to(tl.int32), 1, tiles) * (CHOICE_KEYS // C.piece)
+
+    least = 0
+    bit = tl.full([], 2 ** (SCORE_BITS - 1), tl.int32)
+    while bit > 0:
+        least += tl.where(count_from(scores, count, least + bit, C) >= budget, bit, 0)
+        bit //= 2
+    room = budget - count_from(scores, count, least + 1, C)
+
+    listed, biases = piece_list(buffers, sizes, at, first_row, C), choice_biases(buffers, sizes, at, first_row, C)
+    tl.store(listed, budget)
+    tl.store(listed + 1, choosable)
+    chosen = 0
+    for first in range(0, count_pieces(sizes, C), C.block_n):
+        pieces = first + tl.arange(0, C.block_n)
+        score = tl.load(scores + pieces, pieces < count, -1)
+        is_tied = (score == least).to(tl.int32)
+        is_chosen = ((score > least) | ((is_tied != 0) & (tl.cumsum(is_tied, 0) <= room))).to(tl.int32)
+        places = chosen + tl.cumsum(is_chosen, 0) + (LIST_HEADER - 1)
+        tl.store(listed + places, sizes.summaries // C.piece + pieces, is_chosen != 0)
+        chosen += tl.sum(is_chosen, 0)
+        room -= tl.sum(is_tied, 0)
+        is_skipped = (is_chosen == 0) & (pieces < count)
+        tl.store(biases + sizes.summaries + pieces, tl.where(is_skipped, -INF, 0.0), pieces < count_pieces(sizes, C))
+        # A summary weighs as much as the keys that it stands in for.
+        skipped = tl.sum(is_skipped.to(tl.float32).reshape(C.block_n // PIECES, PIECES), 1) * C.piece
+        summaries = first // PIECES + tl.arange(0, C.block_n // PIECES)
+        tl.store(biases + summaries, tl.log2(skipped), summaries < sizes.summaries)
+
+    if first_row == 0:
+        rows, computed = sizes.queries.to(tl.int64), budget * C.piece + at.k_len - choosable
+        tl.atomic_add(buffers.tally + SPARSE_BLOCKS, rows * at.k_len, sem="relaxed")
+        tl.atomic_add(buffers.tally + COMPUTED_BLOCKS, rows * computed, sem="relaxed")

@@ -1,0 +1,91 @@
+"""Copy the tokens into their new order, and take the means that stand for runs of them.
+
+The copies of K and V start with `sizes.summaries` places for summary tokens.
+"""
+
+import triton
+import triton.language as tl
+
+from . import constants
+from .arguments import Buffers, Plan, Sizes
+from .heads import Head, head_number, kv_number, load_keys, load_queries, load_values, open_head, within
+from .numerics import dot16, is_finite, narrow, widen
+
+RUN = tl.constexpr(constants.RUN)
+CHOICE_KEYS = tl.constexpr(constants.CHOICE_KEYS)
+CENTRE_ROWS = tl.constexpr(constants.CENTRE_ROWS)
+CENTRE_SLOTS = tl.constexpr(constants.CENTRE_SLOTS)
+MEANS = tl.constexpr(16)  # the fewest rows that a product can have
+
+
+@triton.jit
+def choosable_keys(plan: Plan, at: Head) -> tl.tensor:
+    """The plain keys that fill whole tiles. All keys after them are computed exactly."""
+    return tl.load(plan.plain_keys + at.batch) // CHOICE_KEYS * CHOICE_KEYS
+
+
+@triton.jit
+def means_of(x: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
+    """Row i is the mean of the i-th `LENGTH` tokens."""
+    belongs = tl.arange(0, MEANS)[:, None] == tl.arange(0, x.shape[0])[None, :] // LENGTH
+    return dot16(narrow(tl.where(belongs, 1 / LENGTH, 0.0), x.dtype), x)
+
+
+@triton.jit
+def store_tokens(base: tl.tensor, tokens: tl.tensor, wanted: tl.tensor, x: tl.tensor, SIZE: tl.constexpr) -> None:
+    channels = tl.arange(0, x.shape[1])
+    tl.store(base + tokens[:, None] * SIZE + channels[None, :], x, within(wanted, channels, SIZE))
+
+
+@triton.jit
+def gather_keys(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) -> None:
+    """One run of one key head, with zeros for hidden keys."""
+    runs = sizes.summaries * C.summary_keys // RUN
+    head = tl.program_id(0) // runs * sizes.group
+    at = open_head(buffers, sizes, head // sizes.heads, head % sizes.heads, C)
+    first = tl.program_id(0) % runs * RUN
+    places = first + tl.arange(0, RUN)
+    order = plan.key_order + kv_number(sizes, at) * sizes.keys
+    keys = tl.load(order + places, places < at.k_len, 0)
+    k = load_keys(buffers, sizes, at, 0, keys, places < at.k_len, C)
+    v = load_values(buffers, sizes, at, 0, keys, places < at.k_len, C)
+    start = kv_number(sizes, at) * (sizes.summaries + sizes.keys)
+    store_tokens(plan.k_copy, start + sizes.summaries + places, places < sizes.keys, k, C.head_size)
+    store_tokens(plan.v_copy, start + sizes.summaries + places, places < sizes.keys, v, C.value_size)
+
+    if first >= choosable_keys(plan, at):
+        # No query sees this run's summary, but its tile is quantised: a real key keeps the tile's range.
+        keys = tl.load(order + places * 0)
+        k = load_keys(buffers, sizes, at, 0, keys, places * 0 < at.k_len, C)
+        v = load_values(buffers, sizes, at, 0, keys, places * 0 < at.k_len, C)
+    steps = tl.arange(0, MEANS)
+    summaries, wanted = start + first // C.summary_keys + steps, steps < RUN // C.summary_keys
+    store_tokens(plan.k_copy, summaries, wanted, narrow(means_of(k, C.summary_keys), k.dtype), C.head_size)
+    store_tokens(plan.v_copy, summaries, wanted, narrow(means_of(v, C.summary_keys), v.dtype), C.value_size)
+    pieces = tl.program_id(0).to(tl.int64) * (RUN // C.piece) + steps
+    store_tokens(plan.k_centres, pieces, steps < RUN // C.piece, narrow(means_of(k, C.piece), k.dtype), C.block_d)
+
+
+@triton.jit
+def gather_queries(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) -> None:
+    """One run of one query head. A block of rows has `CENTRE_SLOTS` places for its centres."""
+    runs = tl.cdiv(sizes.queries, RUN)
+    head = tl.program_id(0) // runs
+    at = open_head(buffers, sizes, head // sizes.heads, head % sizes.heads, C)
+    first = tl.program_id(0) % runs * RUN
+    places = first + tl.arange(0, RUN)
+    if C.regrouped:
+        start = head_number(sizes, at) * sizes.queries
+        rows = tl.where(places < at.q_len, tl.load(plan.query_order + start + places, places < at.q_len, 0), at.q_len)
+        q = load_queries(buffers, sizes, at, rows, C)
+        store_tokens(plan.q_copy, start + places, places < at.q_len, q, C.head_size)
+    else:
+        q = load_queries(buffers, sizes, at, places, C)
+    steps = tl.arange(0, MEANS)
+    rows_left = at.q_len - first - steps * CENTRE_ROWS
+    centres = means_of(tl.where(is_finite(widen(q)), q, tl.zeros_like(q)), CENTRE_ROWS)
+    centres /= tl.minimum(rows_left / CENTRE_ROWS, 1.0)[:, None]
+    block = head_number(sizes, at) * tl.cdiv(sizes.queries, C.plan_rows) + first // C.plan_rows
+    slots = block * CENTRE_SLOTS + first % C.plan_rows // CENTRE_ROWS + steps
+    wanted = (steps < RUN // CENTRE_ROWS) & (rows_left > 0)
+    store_tokens(plan.q_centres, slots, wanted, narrow(centres, q.dtype), C.block_d)

@@ -1,0 +1,152 @@
+"""Put similar tokens next to each other, by halving them again and again along their sketches' main direction.
+
+Whatever the sketches hold, each split only permutes its own stretch of the order.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from . import constants
+from .arguments import Buffers, Plan, Sizes
+from .heads import clamp
+from .numerics import dot16, widen
+
+RUN = tl.constexpr(constants.RUN)
+SAMPLES = tl.constexpr(512)
+# Tokens are ranked in this many bins over three standard deviations. Those in the middle bin keep their order.
+BINS = tl.constexpr(32)
+
+
+class Tokens(NamedTuple):
+    """One head's tokens of one side."""
+
+    order: tl.tensor
+    marks: tl.tensor  # a copy of the order, with each token's bin in the low bits
+    features: tl.tensor
+    length: tl.tensor
+
+
+@triton.jit
+def count_planes(sizes: Sizes, C: tl.constexpr) -> tl.tensor:
+    return sizes.batch * (sizes.heads if C.side == "queries" else sizes.heads // sizes.group)
+
+
+@triton.jit
+def open_tokens(sizes: Sizes, plan: Plan, C: tl.constexpr) -> tuple[Tokens, tl.tensor]:
+    """This program's tokens, and which of the programs that work on them it is."""
+    planes = count_planes(sizes, C)
+    plane = (tl.program_id(0) % planes).to(tl.int64)
+    if C.side == "queries":
+        order, start, length = plan.query_order, plane * sizes.queries, sizes.queries
+    else:
+        order, start, length = (
+            plan.key_order,
+            plane * sizes.keys,
+            tl.load(plan.plain_keys + plane * sizes.batch // planes),
+        )
+    return Tokens(order + start, plan.marks + start, plan.features + start * C.features, length), tl.program_id(
+        0
+    ) // planes
+
+
+@triton.jit
+def load_features(tokens: Tokens, places: tl.tensor, inside: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    numbers = tl.load(tokens.order + places, inside, 0)
+    pointers = tokens.features + numbers[:, None] * C.features + tl.arange(0, C.features)[None, :]
+    return numbers, tl.load(pointers, inside[:, None], 0.0)
+
+
+@triton.jit
+def main_direction(tokens: Tokens, start: tl.tensor, end: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The weights and the offset that turn a sketch into its bin."""
+    ROWS: tl.constexpr = min(C.block_m, 256)
+    steps = tl.arange(0, ROWS)
+    stride = tl.cdiv(end - start, SAMPLES)
+    moments = tl.zeros([C.features, C.features], tl.float32)
+    sums = tl.zeros([C.features, 16], tl.float32)
+    count = (end - start) // stride
+    for first in tl.range(0, count, ROWS, num_stages=1):
+        places = start + (first + steps) * stride + steps * steps * 5 % stride
+        _, features = load_features(tokens, places, first + steps < count, C)
+        moments = dot16(tl.trans(features), features, moments)
+        sums = dot16(tl.trans(features), tl.full([ROWS, 16], 1.0, tl.float16), sums)
+    mean = tl.max(sums, 1) / count
+    channels = tl.arange(0, C.features)
+    is_diagonal = channels[:, None] == channels[None, :]
+    covariance = moments / count - mean[:, None] * mean[None, :]
+    power = covariance
+    for _squaring in tl.static_range(3):
+        scaled = (power / (tl.sum(tl.where(is_diagonal, tl.abs(power), 0.0)) + 1e-20)).to(tl.float16)
+        power = dot16(scaled, scaled)
+    diagonal = tl.sum(tl.where(is_diagonal, power, 0.0), 0)
+    direction = tl.sum(tl.where((diagonal == tl.max(diagonal, 0))[None, :], power, 0.0), 1)
+    variance = tl.sum(covariance * direction[:, None] * direction[None, :])
+    direction *= tl.rsqrt(tl.maximum(variance, 1e-16)) * (BINS / 3)
+    return direction, -tl.sum(mean * direction, 0) + BINS / 2
+
+
+@triton.jit
+def split(tokens: Tokens, start: tl.tensor, middle: tl.tensor, end: tl.tensor, C: tl.constexpr) -> None:
+    """Move the tokens that lie lowest along the main direction before `middle`."""
+    direction, offset = main_direction(tokens, start, end, C)
+    counts = tl.zeros([BINS], tl.int32)
+    for first in tl.range(start, end, C.block_m, num_stages=1):
+        places = first + tl.arange(0, C.block_m)
+        numbers, features = load_features(tokens, places, places < end, C)
+        bins = clamp((tl.sum(widen(features) * direction[None, :], 1) + offset).to(tl.int32), 0, BINS - 1)
+        tl.store(tokens.marks + places, numbers * BINS + bins, places < end)
+    tl.debug_barrier()
+    MARKS: tl.constexpr = C.block_m * (4 if C.warps > 2 else 1)
+    for first in tl.range(start, end, MARKS, num_stages=1):
+        spots = first + tl.arange(0, MARKS)
+        # Places past the end fall in the last bin, whose count is never needed.
+        counts += tl.histogram(tl.load(tokens.marks + spots, spots < end, BINS - 1) % BINS, BINS)
+    fits = tl.cumsum(counts, 0) < middle - start
+    middle_bin = tl.sum(fits.to(tl.int32), 0)
+    room = middle - start - tl.sum(tl.where(fits, counts, 0), 0)
+
+    lower = 0
+    tied = 0
+    for first in tl.range(start, end, MARKS, num_stages=1):
+        spots = first + tl.arange(0, MARKS)
+        marks = tl.load(tokens.marks + spots, spots < end, 0)
+        is_lower, is_tied = marks % BINS < middle_bin, marks % BINS == middle_bin
+        flags = is_lower.to(tl.int32) + (is_tied.to(tl.int32) << 16)  # two counts in one scan
+        before = tl.cumsum(flags, 0) - flags
+        ties = tied + (before >> 16)
+        gone_left = lower + (before & 0xFFFF) + tl.minimum(ties, room)
+        target = tl.where(is_lower | (is_tied & (ties < room)), start + gone_left, middle + spots - start - gone_left)
+        tl.store(tokens.order + target, marks // BINS, spots < end)
+        total = tl.sum(flags, 0)
+        lower += total & 0xFFFF
+        tied += total >> 16
+
+
+@triton.jit
+def halve_tokens(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) -> None:
+    """One split of one level, between whole blocks of rows. Each level has twice the programs of the last."""
+    tokens, node = open_tokens(sizes, plan, C)
+    halves = 2 * tl.num_programs(0) // count_planes(sizes, C)
+    blocks = tl.cdiv(tokens.length, C.plan_rows).to(tl.int64)
+    start = (2 * node * blocks // halves).to(tl.int32) * C.plan_rows
+    middle = ((2 * node + 1) * blocks // halves).to(tl.int32) * C.plan_rows
+    end = tl.minimum(((2 * node + 2) * blocks // halves).to(tl.int32) * C.plan_rows, tokens.length)
+    if (start < middle) & (middle < end):
+        split(tokens, start, middle, end, C)
+
+
+@triton.jit
+def split_blocks(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) -> None:
+    """Split one block of rows into runs, and then each run in two."""
+    RUNS: tl.constexpr = C.plan_rows // RUN
+    tokens, block = open_tokens(sizes, plan, C)
+    for step in range(2 * RUNS - 1):
+        in_runs = step < RUNS - 1
+        start = block * C.plan_rows + tl.where(in_runs, step, step - (RUNS - 1)) * RUN
+        middle = start + tl.where(in_runs, RUN, RUN // 2)
+        end = tl.minimum(tl.where(in_runs, (block + 1) * C.plan_rows, start + RUN), tokens.length)
+        if middle < end:
+            split(tokens, start, middle, end, C)
+        tl.debug_barrier()
