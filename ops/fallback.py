@@ -51,7 +51,8 @@ def attend_batch(problem: Problem) -> tuple[torch.Tensor, torch.Tensor | None]:
         # Left grouped, many calls would go to the backend that stores every score.
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     q, k, v = safe_view(q), safe_view(k), safe_view(v)
-    if mask is None and q_lens is None and kv_lens is None and options.left is None and not options.right:
+    is_plain = mask is None and q_lens is None and kv_lens is None and options.left is None and not options.right
+    if is_plain and options.scale > 0:  # torch scales the -inf of its own causal mask
         seen = q.shape[2] if options.right == 0 else None
         return torch_attention(
             q, k[:, :, :seen], v[:, :, :seen], is_causal=options.right == 0, scale=options.scale
