@@ -102,3 +102,13 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 
 def test_the_examples_are_found():
     assert {"README.md", "api.md", "diffusers.md"} <= {page.name for page in PAGES}
+
+
+def test_the_messages_quoted_for_troubleshooting_are_the_products():
+    page = (CHECKOUT / "docs" / "troubleshooting.md").read_text("utf-8")
+    folders = "ops", "patches", "nodes"
+    source = "".join(path.read_text("utf-8") for folder in folders for path in (CHECKOUT / folder).glob("*.py"))
+    first_cells = "".join(re.findall(r"^\| .*? \|", page, re.MULTILINE))
+    phrases = [phrase.strip() for quote in re.findall("`(.*?)`", first_cells) for phrase in quote.split("…")]
+    assert len(phrases) > 20
+    assert [phrase for phrase in phrases if phrase not in source] == []
