@@ -2,6 +2,7 @@
 
 from .ops.attention import attention, attention_varlen
 from .ops.blocks import block_attention, selected_attention
+from .ops.native_sparse import native_sparse_attention
 from .ops.report import report
 from .ops.sparse import sparse_attention
 from .patches.diffusers import AttnProcessor, apply, remove
@@ -14,6 +15,7 @@ __all__ = [
     "attention",
     "attention_varlen",
     "block_attention",
+    "native_sparse_attention",
     "patched",
     "remove",
     "report",
