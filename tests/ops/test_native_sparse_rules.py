@@ -68,6 +68,15 @@ def test_fla_takes_the_own_block_then_the_previous_then_the_first_and_16_in_all(
     assert last_list(**make_inputs(320), block_counts=1) == [19]
 
 
+def test_fla_lets_a_block_just_completed_take_a_heads_probability():
+    """One head favours block 1 until it sees block 4, at token 79. The other mildly favours block 2."""
+    q = torch.eye(2, dtype=torch.float64, device=DEVICE)[None, :, None].expand(1, 2, 80, 2)
+    k_cmp = torch.tensor([[[[0, 0], [5, 0], [0, 1], [0, 0], [20, 0]]]]).to(q)
+    call = dict(k_cmp=k_cmp, v_cmp=k_cmp, block_size=16, block_counts=4, scale=1, return_indices=True)
+    _, indices = native_sparse_attention(q, q[:, :1], q[:, :1], **call)
+    assert indices[0, 0, 78:, 3].tolist() == [1, 2]
+
+
 def test_lucidrains_drops_a_block_that_is_far_behind_the_best():
     q, k = torch.ones(2, 1, 1, 49, 1, dtype=torch.float64, device=DEVICE)
     k_cmp = torch.tensor([0.0, 24.0, 2.0]).to(k).view(1, 1, 3, 1)
