@@ -21,7 +21,7 @@ class Buffers(NamedTuple):
     q_lens: Any  # cumulative, when sequences are packed
     kv_lens: Any
     tally: Any
-    choice_biases: Any  # for each block of rows of a sparse call: log2 of each summary's weight, then of each piece's
+    skipped: Any  # for each block of rows of a sparse call, two bits to a summary: the halves of its run that it skips
     piece_lists: Any  # the pieces that it computes exactly
     row_order: Any  # where each regrouped row belongs in the output
     # The rest is scratch memory, laid out by `workspace.py`.
@@ -147,7 +147,7 @@ class Config:
     block_rows: int = 1  # the queries and keys that one entry of the mask stands for
     block_keys: int = 1
     grain: int = 1  # with a block mask, the side of the squares in which it is surveyed
-    selected: bool = False  # each query lists its blocks of keys, and a block of rows is one query's heads
+    selected: int = 0  # if each query lists its blocks, the query heads to a key head: they form a block of rows
     banded: bool = False  # causal or windowed
     has_q_lens: bool = False
     has_kv_lens: bool = False
@@ -161,7 +161,6 @@ class Config:
     score_parts: int = 1  # dQ takes dS in this many 16-bit parts, as a sharp row's terms nearly cancel
     bias_gradient: str = ""  # "rows" if it is wanted for each query, "keys" if summed over them
     piece: int = 0  # in a sparse call, the keys that are computed or skipped together
-    summary_keys: int = 0  # and the keys that one summary token stands for
     regrouped: bool = False
     planning: str = ""  # whether the plan orders queries and keys "together" or "apart", or leaves them "in order"
     side: str = ""  # the tokens that a kernel orders: "keys", "queries" or "both"
@@ -203,12 +202,19 @@ class Config:
 
     @property
     def can_have_empty_rows(self) -> bool:
-        return self.mask != "" or self.banded or self.has_q_lens or self.has_kv_lens or self.selected
+        return self.mask != "" or self.banded or self.has_q_lens or self.has_kv_lens or self.selected > 0
 
     @property
     def partial_stages(self) -> int:
         """A loop over partial tiles is pipelined only where there can be many."""
-        return self.stages if self.mask_has_rows or self.additive or self.selected or self.piece else 1
+        return (
+            self.stages if (self.mask_has_rows and not self.tiles_fit_blocks) or self.additive or self.selected else 1
+        )
+
+    @property
+    def tiles_fit_blocks(self) -> bool:
+        """Whether each tile lies within one block of a block mask, so that a listed one needs only the band."""
+        return self.block_rows % self.plan_rows == 0 and self.block_keys % self.block_n == 0
 
     @property
     def features(self) -> int:

@@ -129,10 +129,11 @@ def key_gradients(buffers: Buffers, sizes: Sizes, grads: Gradients, C: tl.conste
     steps = tl.arange(0, C.row_step)
     if C.selected:
         choosers, count = choosers_of(sizes, grads, at, tile, C)
-        for start in range(share * C.row_step, count * sizes.group, shares * C.row_step):
-            places = (start + steps) // sizes.group
+        for step in range(share, tl.cdiv(count * C.selected, C.row_step), shares):
+            start = step * C.row_step
+            places = (start + steps) // C.selected
             rows = tl.where(places < count, tl.load(choosers + places, places < count, 0), at.q_len)
-            heads = with_heads(at, at.head + (start + steps - places * sizes.group), at.k_len)
+            heads = with_heads(at, at.kv_head * C.selected + (start + steps) % C.selected, at.k_len)
             dk, dv = add_rows(buffers, sizes, grads, heads, rows, keys, dk, dv, True, C)
     else:
         for member in range(sizes.group):

@@ -10,15 +10,18 @@ import triton
 import triton.language as tl
 
 from .arguments import Buffers, Gradients, Sizes
-from .backward_terms import WEIGHT_UNIT, gradient_scale, load_d_lse, load_d_out, row_stats
+from .backward_terms import gradient_scale, load_d_lse, load_d_out, row_stats
 from .exact import Sums, empty_sums, scheduled_key, weigh_tile
 from .heads import Head, load_keys, load_queries, load_rows, locate_rows, rows_from, token_pointers, within
 from .masks import Schedule, key_is_used, row_has_keys, schedule_tiles, scheduled_tile, score_gain, used_span
-from .numerics import INF, dot16, narrow, widen
+from .numerics import INF, LOG2_E, any_of, dot16, narrow, widen
 from .softmax import FP16_CEILING
 from .statistics import spread_over
 
 SAMPLED_KEYS = tl.constexpr(16)
+# The first guess at a row's unit lies this far above its logit for the keys' centre, and holds within a range.
+HEADROOM = tl.constexpr(40.0)
+UNIT_RANGE = tl.constexpr(2.0**60)
 
 
 class Rows(NamedTuple):
@@ -29,6 +32,14 @@ class Rows(NamedTuple):
     d_out: tl.tensor
     scale: tl.tensor  # see `gradient_scale`
     delta: tl.tensor
+    unit: tl.tensor  # of the weights, to begin with
+
+
+class Extras(NamedTuple):
+    """Sums from which a row can tell how far off `delta` was, and what that cost."""
+
+    excess: tl.tensor  # dS as the product receives it, rounding included, in each column
+    heaviest: tl.tensor  # the largest weight of one step's keys
 
 
 @triton.jit
@@ -39,22 +50,43 @@ def add_to_dq(
     rows: Rows,
     first: tl.tensor,
     sums: Sums,
-    excess: tl.tensor,
+    extras: Extras,
     PARTIAL: tl.constexpr,
     C: tl.constexpr,
-) -> tuple[Sums, tl.tensor]:
-    """`excess` sums dS as the product receives it, rounding included, in each of its columns."""
-    k, v, weighed = weigh_tile(buffers, sizes, at, rows.numbers, first, rows.q, sums, PARTIAL, C)
+) -> tuple[Sums, Extras]:
+    """bfloat16 has the range to keep one unit throughout, which spares the loop a maximum and all rescaling."""
+    PV: tl.constexpr = "bf16" if C.dtype == "bf16" else "exact"
+    k, v, weighed = weigh_tile(buffers, sizes, at, rows.numbers, first, rows.q, sums, PARTIAL, PV, C)
     weights, peak, unit, carry = weighed
+    dq, total, excess, heaviest = sums.weighted, sums.total, extras.excess, extras.heaviest
+    if C.dtype != "bf16":
+        dq, total, excess, heaviest = dq * carry[:, None], total * carry, excess * carry[:, None], heaviest * carry
     d_weights = dot16(rows.d_out, tl.trans(v)) * rows.scale
     d_scores = weights * (d_weights - (rows.delta * rows.scale)[:, None])
-    dq, excess = sums.weighted * carry[:, None], excess * carry[:, None]
     for _ in tl.static_range(C.score_parts):
         part = narrow(d_scores, k.dtype)
         dq = dot16(part, k, dq)
         excess = dot16(part, narrow(tl.full([k.shape[0], 16], 1.0, tl.float32), k.dtype), excess)
         d_scores -= widen(part)
-    return Sums(dq, sums.total * carry + tl.sum(weights, 1), peak, unit), excess
+    weight = tl.sum(weights, 1)
+    return Sums(dq, total + weight, peak, unit), Extras(excess, tl.maximum(heaviest, weight))
+
+
+@triton.jit
+def find_peaks(
+    buffers: Buffers, sizes: Sizes, at: Head, rows: tl.tensor, q: tl.tensor, schedule: Schedule, C: tl.constexpr
+) -> tl.tensor:
+    """Each row's largest logit."""
+    sums = empty_sums(C.block_m, 16)
+    full = schedule.full * C.tile_parts
+    for step in tl.range(full + schedule.partial * C.tile_parts, num_stages=1):
+        if full > step:
+            first = scheduled_key(schedule, step, False, C)
+        else:
+            first = scheduled_key(schedule, -full + step, True, C)
+        peak = weigh_tile(buffers, sizes, at, rows, first, q, sums, True, "exact", C)[2][1]
+        sums = Sums(sums.weighted, sums.total, peak, sums.unit)
+    return sums.peak
 
 
 @triton.jit
@@ -80,21 +112,24 @@ def centre_of_keys(
 @triton.jit
 def pass_over_keys(
     buffers: Buffers, sizes: Sizes, grads: Gradients, at: Head, rows: Rows, schedule: Schedule, C: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Store dQ and the softmax terms. Returns the true `delta`, and whether the given one was close enough."""
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Store dQ and the softmax terms. Returns the true `delta`, and whether the given one and the unit were close."""
     sums = empty_sums(C.block_m, C.block_d)
-    excess = tl.zeros([C.block_m, 16], tl.float32)
+    sums = Sums(sums.weighted, sums.total, sums.peak, rows.unit)
+    extras = Extras(tl.zeros([C.block_m, 16], tl.float32), sums.total)
     if not C.selected:
         for step in range(schedule.full * C.tile_parts):
             first = scheduled_key(schedule, step, False, C)
-            sums, excess = add_to_dq(buffers, sizes, at, rows, first, sums, excess, False, C)
+            sums, extras = add_to_dq(buffers, sizes, at, rows, first, sums, extras, False, C)
     for step in tl.range(schedule.partial * C.tile_parts, num_stages=C.partial_stages):
         first = scheduled_key(schedule, step, True, C)
-        sums, excess = add_to_dq(buffers, sizes, at, rows, first, sums, excess, True, C)
+        sums, extras = add_to_dq(buffers, sizes, at, rows, first, sums, extras, True, C)
 
     has_keys = row_has_keys(buffers, sizes, at, rows.numbers, C)
     share = 1 / sums.total / rows.scale
-    miss = tl.where(has_keys, tl.max(excess, 1) * share - load_d_lse(sizes, grads, at, rows.numbers, has_keys, C), 0.0)
+    miss = tl.where(
+        has_keys, tl.max(extras.excess, 1) * share - load_d_lse(sizes, grads, at, rows.numbers, has_keys, C), 0.0
+    )
     delta = rows.delta + miss
     unit_pointers, delta_pointers, exists = row_stats(buffers, sizes, at, rows.numbers, C)
     tl.store(unit_pointers, tl.where(has_keys, sums.unit + tl.log2(sums.total) - FP16_CEILING, INF), exists)
@@ -104,13 +139,13 @@ def pass_over_keys(
     centre, spread = centre_of_keys(buffers, sizes, at, schedule, C)
     dq = tl.where(has_keys[:, None], sums.weighted * share[:, None] - miss[:, None] * centre[None, :], 0.0)
     # A sharp row's mean key is one of the outermost.
-    missed = tl.sum(tl.where(has_keys, miss * miss * (1 / sums.total * (4 * WEIGHT_UNIT) + 0.75), 0.0), 0)
+    missed = tl.sum(tl.where(has_keys, miss * miss * (extras.heaviest / sums.total * 4 + 0.75), 0.0), 0)
     is_close = (missed == 0) | (missed * spread <= tl.sum(dq * dq) * (sizes.error_limit * sizes.error_limit))
     dq *= score_gain(buffers, sizes, at, rows.numbers, tl.full([C.block_m], 1.0, tl.float32) * sizes.scale, C)[:, None]
     channels = tl.arange(0, C.block_d)
     pointers = token_pointers(grads.dq, grads.dq_strides, at.batch, at.head, at.q_start, rows.numbers, channels, C)
     tl.store(pointers, narrow(dq, rows.q.dtype), within(rows.numbers < at.q_rows, channels, C.head_size))
-    return delta, is_close
+    return delta, is_close, ~any_of(has_keys & ~((sums.total > 1 / UNIT_RANGE) & (sums.total < UNIT_RANGE)))
 
 
 @triton.jit
@@ -124,7 +159,17 @@ def query_gradients(buffers: Buffers, sizes: Sizes, grads: Gradients, C: tl.cons
     delta = tl.sum(widen(d_out) * widen(out), 1) - load_d_lse(sizes, grads, at, rows, has_keys, C)
     scale = gradient_scale(buffers, sizes, at, C)
     schedule = schedule_tiles(buffers, sizes, at, first_row, C.block_m, C)
-    passes_left = 2
+    unit = empty_sums(C.block_m, 16).unit
+    if C.dtype == "bf16":
+        centre = centre_of_keys(buffers, sizes, at, schedule, C)[0]
+        unit = tl.sum(widen(q) * centre[None, :], 1) * (sizes.scale * LOG2_E) + HEADROOM
+    passes_left = 3
     while passes_left > 0:
-        delta, is_close = pass_over_keys(buffers, sizes, grads, at, Rows(rows, q, d_out, scale, delta), schedule, C)
-        passes_left = tl.where(is_close, 0, passes_left - 1)
+        given = Rows(rows, q, d_out, scale, delta, unit)
+        true_delta, is_close, in_range = pass_over_keys(buffers, sizes, grads, at, given, schedule, C)
+        if C.dtype == "bf16" and (passes_left == 3) & ~in_range:
+            unit = find_peaks(buffers, sizes, at, rows, q, schedule, C)
+            passes_left = 2
+        else:
+            delta = true_delta
+            passes_left = tl.where(is_close, 0, tl.minimum(passes_left, 2) - 1)

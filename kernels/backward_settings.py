@@ -20,6 +20,8 @@ def backward_settings(base: Config, gpu: Gpu, queries: int, keys: int) -> Config
         block_m, block_n, row_step, warps, stages = 16, 16, 16, 1 + (width > 64), 1
     elif width > 128:
         block_m, block_n, row_step, warps, stages = (64, 32, 32, 8, 2) if gpu.is_roomy else (32, 32, 16, 4, 1)
+    elif gpu.capability == 90 and width <= 64 and not (base.mask or base.selected):
+        block_m, block_n, row_step, warps, stages, parts = 128, 128, 64, 8, 3, 2
     elif gpu.capability == 90:
         block_m, block_n, row_step, warps, stages = 64, 64, 64, 4, 2
     elif gpu.is_amd:
@@ -29,7 +31,8 @@ def backward_settings(base: Config, gpu: Gpu, queries: int, keys: int) -> Config
     else:
         block_m, block_n, row_step, warps, stages = 64, 64, 32, 4, 2
     if base.selected:
-        return replace(selected_settings(base, gpu, block_n), row_step=row_step)
+        config, tile = selected_settings(base, gpu), math.gcd(base.block_keys, block_n)
+        return replace(config, block_n=tile, tile_parts=max(1, tile // config.block_n), row_step=min(row_step, 32))
     config = tiled(base, gpu, block_m, block_n, warps, stages)
     if config.grain > 1:
         row_step = min(row_step, tile_side(base.block_rows))

@@ -39,15 +39,19 @@ def row_stats(
 
     They are kept in whole blocks, so that a step of rows can read them aligned and unmasked.
     """
-    if C.packed:
-        block = (
-            at.head.to(tl.int64) * (sizes.queries // C.plan_rows + sizes.batch) + at.q_start // C.plan_rows + at.batch
-        )
+    if C.selected:  # a query's heads lie together
+        place = (2 * (kv_number(sizes, at) * sizes.queries + rows) - at.kv_head) * C.selected + at.head
+        pointers, length, exists = buffers.row_stats + place, C.selected, rows < at.q_rows
     else:
-        block = head_number(sizes, at) * tl.cdiv(sizes.queries, C.plan_rows)
-    pointers = buffers.row_stats + block * (2 * C.plan_rows) + rows
-    length = tl.cdiv(at.q_rows, C.plan_rows) * C.plan_rows
-    return pointers, pointers + length, rows < (at.q_rows if C.selected else length)
+        if C.packed:
+            block = at.head.to(tl.int64) * (sizes.queries // C.plan_rows + sizes.batch) + at.batch
+            block += at.q_start // C.plan_rows
+        else:
+            block = head_number(sizes, at) * tl.cdiv(sizes.queries, C.plan_rows)
+        pointers = buffers.row_stats + block * (2 * C.plan_rows) + rows
+        length = tl.cdiv(at.q_rows, C.plan_rows) * C.plan_rows
+        exists = rows < length
+    return pointers, pointers + length, exists
 
 
 @triton.jit

@@ -11,6 +11,7 @@ from .arguments import Buffers, Sizes
 from .heads import Head, load_keys, load_queries, load_values, rows_from, store_lse, store_output
 from .masks import Schedule, best_bias, key_is_used, masked_logits, row_has_keys, scheduled_tile
 from .numerics import INF, LN_2, LOG2_E, any_of, dot16, is_finite, largest_size, narrow, widen
+from .skipping import weigh_summaries
 
 STEP = tl.constexpr(16)
 WIDE_LOGIT = tl.constexpr(2.0**14)  # from here up, float32's rounding of a logit shows in its weight
@@ -82,6 +83,7 @@ def attend_rows(
         scores = dot16(q, tl.trans(load_keys(buffers, sizes, at, 0, keys, used, C)))
         scores = widen_scores(buffers, sizes, at, rows, keys, used, scores, C)
         logits, visible = masked_logits(buffers, sizes, at, rows[:, None], keys[None, :], scores, gain[:, None], C)
+        logits = weigh_summaries(buffers, sizes, at, rows[:, None], keys[None, :], logits, C)
 
         new_peak = tl.maximum(peak, tl.max(logits, 1))
         unit = tl.where(new_peak == -INF, 0.0, new_peak)

@@ -23,7 +23,7 @@ RANGE_FIELDS = 3
 STATS_FIELDS = 5
 STATS_WIDTH = 256
 
-# Sparse attention describes a token in this many numbers, and orders and copies tokens in runs of this many.
+# Sparse attention describes a token in this many numbers, and has a summary for each run of this many.
 SKETCH = 16
 RUN = 64
 # It spends its budget in tiles of this many keys.

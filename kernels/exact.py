@@ -10,6 +10,7 @@ from .careful import WIDE_LOGIT, attend_carefully
 from .heads import Head, clamp, load_keys, load_queries, load_values, locate_rows, rows_from, store_lse, store_output
 from .masks import Schedule, best_bias, key_is_used, masked_logits, row_has_keys, schedule_tiles, scheduled_tile
 from .numerics import INF, LN_2, LOG2_E, dot16, narrow, widen
+from .skipping import weigh_summaries
 from .softmax import FP16_CEILING, LOWEST, weigh_scores
 
 # An output this far below the level that random values would leave has cancelled, and rounded weights would show.
@@ -42,9 +43,11 @@ def weigh_tile(
     q: tl.tensor,
     sums: Sums,
     PARTIAL: tl.constexpr,
+    PV: tl.constexpr,
     C: tl.constexpr,
+    listed: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor, tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]]:
-    """The keys and values from `first` on, and what `weigh_scores` makes of them."""
+    """The keys and values from `first` on, and what `weigh_scores` makes of them. See also `is_listed`."""
     steps = tl.arange(0, C.block_n // C.tile_parts)
     keys = first + steps
     used = key_is_used(buffers, sizes, at, keys, C) if PARTIAL else tl.full(steps.shape, True, tl.int1)
@@ -56,8 +59,12 @@ def weigh_tile(
         scores = -scores
     if PARTIAL:
         scores, _ = masked_logits(buffers, sizes, at, rows[:, None], keys[None, :], scores, gain[:, None], C)
+        if listed is None:
+            scores = weigh_summaries(buffers, sizes, at, rows[:, None], keys[None, :], scores, C)
+        else:
+            scores = tl.where(listed, scores, -INF)
         gain = tl.full(rows.shape, 1.0, tl.float32)
-    return k, v, weigh_scores(scores, 0, gain, sums.peak, sums.unit, "exact")
+    return k, v, weigh_scores(scores, 0, gain, sums.peak, sums.unit, PV)
 
 
 @triton.jit
@@ -71,8 +78,9 @@ def visit_tile(
     sums: Sums,
     PARTIAL: tl.constexpr,
     C: tl.constexpr,
+    listed: tl.tensor = None,
 ) -> Sums:
-    _, v, weighed = weigh_tile(buffers, sizes, at, rows, first, q, sums, PARTIAL, C)
+    _, v, weighed = weigh_tile(buffers, sizes, at, rows, first, q, sums, PARTIAL, "exact", C, listed)
     weights, peak, unit, carry = weighed
     values = dot16(narrow(weights, v.dtype), v, sums.weighted * carry[:, None])
     return Sums(values, sums.total * carry + tl.sum(weights, 1), peak, unit)

@@ -13,6 +13,7 @@ from .exact import attend_exactly, empty_sums, visit_tile
 from .heads import Head, clamp, head_number, load_output, load_queries, open_head, open_share, row_offset
 from .masks import row_has_keys
 from .numerics import INF, LN_2, admit_next_kernel, await_previous_kernel, narrow, widen
+from .skipping import is_listed
 from .softmax import LOWEST
 
 PROBE_ROWS = tl.constexpr(constants.PROBE_ROWS)
@@ -81,8 +82,14 @@ def probe_heads(buffers: Buffers, sizes: Sizes, layer: tl.int32, C: tl.constexpr
     rows = probe_rows(at, picks)
     q = load_queries(buffers, sizes, at, rows, C)
     sums = empty_sums(PROBE_ROWS, C.block_v)
-    for first in range(share * C.block_n, at.k_len, sizes.shares * C.block_n):
-        sums = visit_tile(buffers, sizes, at, rows, first, q, sums, True, C)
+    start, stride = share * C.block_n, sizes.shares * C.block_n
+    if C.piece > 0:
+        for first in tl.range(start, tl.minimum(sizes.summaries, at.k_len), stride, num_stages=1):
+            sums = visit_tile(buffers, sizes, at, rows, first, q, sums, True, C)
+        start += tl.cdiv(sizes.summaries - start, stride) * stride
+    for first in range(start, at.k_len, stride):
+        listed = is_listed(buffers, sizes, at, rows, first, C) if C.piece > 0 or C.tiles_fit_blocks else None
+        sums = visit_tile(buffers, sizes, at, rows, first, q, sums, True, C, listed)
     slots = probe_slots(sizes, at, share, picks)
     mean = sums.weighted * tl.where(sums.total == 0, 0.0, 1 / sums.total)[:, None]
     pointers = buffers.probe_out + slots[:, None] * C.block_v + tl.arange(0, C.block_v)[None, :]

@@ -84,11 +84,11 @@ def locate_query(
     buffers: Buffers, sizes: Sizes, block: tl.tensor, ROWS: tl.constexpr, C: tl.constexpr
 ) -> tuple[Head, tl.tensor]:
     """`locate_rows` for selected blocks, where the rows are one query's heads. Spare rows repeat the last head."""
-    parts = tl.cdiv(sizes.group, ROWS)
+    parts = (C.selected + ROWS - 1) // ROWS
     query = block // parts % sizes.queries
-    first_head = block // parts // sizes.queries * sizes.group
+    first_head = block // parts // sizes.queries * C.selected
     at = open_head(buffers, sizes, first_head // sizes.heads, first_head % sizes.heads, C)
-    heads = at.head + tl.minimum(block % parts * ROWS + tl.arange(0, ROWS), sizes.group - 1)
+    heads = at.head + tl.minimum(block % parts * ROWS + tl.arange(0, ROWS), C.selected - 1)
     return with_heads(at, heads, tl.minimum(at.k_len, query + 1 + sizes.right)), query
 
 

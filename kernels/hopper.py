@@ -18,14 +18,19 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from .arguments import Buffers, Sizes
 from .heads import Head, locate_rows, store_output
-from .masks import Schedule, choice_biases, masked_logits, schedule_tiles, scheduled_tile
+from .masks import Schedule, masked_logits, schedule_tiles, scheduled_tile
 from .numerics import LN_2, admit_next_kernel, await_previous_kernel, instruct
 from .portable import Sums8, balance_queries, close_rows
 from .quantise import ROTATION, quantise_queries, query_rotation, stack_blocks, unstack_blocks
+from .skipping import skipped_words
 from .softmax import LINEAR_EXP2_EXCESS, LOWEST, first_unit, in_operand_order, weigh_linearly, weigh_scores
 
 GROUPS = gl.constexpr(3)
 ROWS = gl.constexpr(64)
+HIDE_OR_DOUBLE = gl.constexpr(
+    "{ .reg .pred hide, twice; setp.eq.b32 hide, $2, 0; setp.ne.b32 twice, $3, 0; "
+    "selp.f32 $0, 0fFF800000, $1, hide; @twice add.f32 $0, $0, 1.0; }"
+)
 sync_group = gl.barrier if hasattr(gl, "barrier") else gl.thread_barrier  # renamed in Triton 3.7
 reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 
@@ -217,6 +222,18 @@ def piece_steps(
 
 
 @gluon.jit
+def weigh_summaries(logits: gl.tensor, pointer: gl.tensor, columns: gl.tensor) -> gl.tensor:
+    """As in `skipping.py`, but in predicates: there are no registers left for a bias to each column."""
+    grid: gl.constexpr = columns.reshape(16, 8).type.layout
+    words = gl.load(pointer + gl.arange(0, 8, gl.SliceLayout(0, grid)))
+    words, bits = gl.broadcast(words[None, :], (1 << 2 * gl.arange(0, 16, gl.SliceLayout(1, grid)))[:, None])
+    words = gl.convert_layout(words.reshape(128), columns.type.layout, True)[None, :]
+    bits = gl.convert_layout(bits.reshape(128), columns.type.layout, True)[None, :]
+    operands = [logits + 5.0, (words | words >> 1) & bits, words & words >> 1 & bits]
+    return gl.inline_asm_elementwise(HIDE_OR_DOUBLE, "=f,f,r,r", operands, gl.float32, True, 1)
+
+
+@gluon.jit
 def add_tile(
     buffers: Buffers,
     sizes: Sizes,
@@ -259,8 +276,8 @@ def add_tile(
             buffers, sizes, at, rows[:, None], keys[None, :], scores.to(gl.float32), gain[:, None], C
         )
     elif KIND == "summaries":
-        biases = gl.load(choice_biases(buffers, sizes, at, first_row, C) + tile * C.block_n + columns)
-        scores = scores.to(gl.float32) * gain[:, None] + biases.to(gl.float32)[None, :]
+        words = skipped_words(buffers, sizes, at, first_row, C) + tile * 8
+        scores = weigh_summaries(scores.to(gl.float32) * gain[:, None], words, columns)
     elif JOINED:
         scores = scores.to(gl.float32) * (q_gain[:, None] * k_steps[None, :])
     if KIND != "full" or JOINED:

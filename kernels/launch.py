@@ -63,7 +63,7 @@ def argument_types(config: Config) -> tuple[Buffers, Sizes]:
     scratch = [Typed("*" + name, 16) for name in scratch_types(config).values()]
     out = Typed("*" + config.dtype, 16)
     given = tokens, tokens, tokens, out, Typed("*fp32"), mask, lengths, lengths, Typed("*i64")
-    buffers = Buffers._make((*given, Typed("*fp16", 16), Typed("*i32", 16), Typed("*i32", 16), *scratch))
+    buffers = Buffers._make((*given, *[Typed("*i32", 16)] * 3, *scratch))
     inputs = strides_type(8 if config.aligned else 1)
     sizes = Sizes._make(Typed("i32") for _ in Sizes._fields)._replace(
         q=inputs,

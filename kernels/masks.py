@@ -16,6 +16,7 @@ from .numerics import INF, LOG2_E, widen
 HIDING_GAP = tl.constexpr(constants.HIDING_GAP)
 ABSORBING_BIAS = tl.constexpr(constants.ABSORBING_BIAS)
 LIST_HEADER = tl.constexpr(constants.LIST_HEADER)
+RUN = tl.constexpr(constants.RUN)
 
 
 class Schedule(NamedTuple):
@@ -52,7 +53,7 @@ def selection(buffers: Buffers, sizes: Sizes, at: Head, rows: tl.tensor) -> tl.t
 
 @triton.jit
 def count_pieces(sizes: Sizes, C: tl.constexpr) -> tl.tensor:
-    return sizes.summaries * (C.summary_keys // C.piece)
+    return sizes.summaries * (RUN // C.piece)
 
 
 @triton.jit
@@ -67,11 +68,6 @@ def sparse_block(sizes: Sizes, at: Head, rows: tl.tensor, C: tl.constexpr) -> tl
 def piece_list(buffers: Buffers, sizes: Sizes, at: Head, first_row: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """Its header has the number of pieces, then the number of keys that they were chosen from."""
     return buffers.piece_lists + sparse_block(sizes, at, first_row, C) * (LIST_HEADER + count_pieces(sizes, C))
-
-
-@triton.jit
-def choice_biases(buffers: Buffers, sizes: Sizes, at: Head, rows: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    return buffers.choice_biases + sparse_block(sizes, at, rows, C) * (sizes.summaries + count_pieces(sizes, C))
 
 
 @triton.jit
@@ -126,14 +122,20 @@ def row_has_keys(buffers: Buffers, sizes: Sizes, at: Head, rows: tl.tensor, C: t
 
 @triton.jit
 def read_mask(
-    buffers: Buffers, sizes: Sizes, at: Head, rows: tl.tensor, keys: tl.tensor, C: tl.constexpr
+    buffers: Buffers,
+    sizes: Sizes,
+    at: Head,
+    rows: tl.tensor,
+    keys: tl.tensor,
+    C: tl.constexpr,
+    ENTRIES: tl.constexpr = True,
 ) -> tuple[tl.tensor, tl.tensor]:
     """What the lengths, the band and the mask's False or -inf leave visible, and the mask's bias as given."""
     visible = keys < at.k_len
     bias = 0.0
     if C.banded:
         visible = visible & (keys <= rows + sizes.right) & (keys >= rows - sizes.left)
-    if C.mask != "":
+    if C.mask != "" and ENTRIES:
         pointers = buffers.mask + at.batch * sizes.mask.batch + at.head * sizes.mask.head
         columns = keys // C.block_keys
         pointers += columns * sizes.mask.channel if C.mask_strided else columns
@@ -181,18 +183,13 @@ def masked_logits(
 
     The bias is taken relative to the row's best, so that a large one costs the scores no precision.
     """
-    visible, bias = read_mask(buffers, sizes, at, rows, keys, C)
+    visible, bias = read_mask(buffers, sizes, at, rows, keys, C, not C.tiles_fit_blocks)
     if C.additive:
         best = best_bias(buffers, sizes, at, rows, C)
         visible = hide_far_below(visible, bias, best)
         logits = scores * score_gain(buffers, sizes, at, rows, gain, C) + (bias - best) * LOG2_E
     else:
         logits = scores * gain
-    if C.piece > 0 and not C.hopper:  # that kernel takes the summaries apart, and meets no skipped piece
-        places = tl.minimum(keys, sizes.summaries + (keys - sizes.summaries) // C.piece)
-        choice = widen(tl.load(choice_biases(buffers, sizes, at, rows, C) + places, keys < at.k_len, 0.0))
-        visible = visible & (choice != -INF)
-        logits += choice
     return tl.where(visible, logits, -INF), visible
 
 
@@ -231,7 +228,7 @@ def banded_schedule(
 def sparse_schedule(listed: tl.tensor, sizes: Sizes, k_len: tl.tensor, C: tl.constexpr) -> Schedule:
     """The listed pieces are full. The summaries are partial, as are the keys after `last_entry` more tiles."""
     choosable = tl.load(listed + 1, k_len > 0, 0)
-    summary_tiles = tl.cdiv(choosable // C.summary_keys, C.block_n)
+    summary_tiles = tl.cdiv(choosable // RUN, C.block_n)
     passed = (sizes.summaries + choosable) // C.block_n
     partial = summary_tiles + tl.maximum(tl.cdiv(k_len, C.block_n) - passed, 0)
     full = tl.load(listed, k_len > 0, 0) // C.pieces

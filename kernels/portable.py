@@ -32,6 +32,7 @@ from .quantise import (
     stats_pointer,
     tile_pointers,
 )
+from .skipping import weigh_summaries
 from .softmax import LOWEST, first_unit, weigh_scores, weight_operand
 
 
@@ -112,6 +113,7 @@ def add_tile8(
     if PARTIAL:
         keys = tile * C.block_n + tl.arange(0, C.block_n)
         scores, _ = masked_logits(buffers, sizes, at, mask_rows, keys[None, :], scores - ROUNDER, gain[:, None], C)
+        scores = weigh_summaries(buffers, sizes, at, mask_rows, keys[None, :], scores, C)
         gain = tl.full([C.block_m], 1.0, tl.float32)
     is_sink = (tl.arange(0, C.block_n) == 0) & (tile == sink_tile) if C.pv == "int8" else None
     zero: tl.constexpr = 0 if PARTIAL else ROUNDER

@@ -27,7 +27,7 @@ Launch = tuple[Any, Config, int]  # a kernel, its settings and its number of pro
 
 def count_row_blocks(config: Config, sizes: Sizes) -> int:
     if config.selected:
-        return sizes.batch * sizes.heads // sizes.group * sizes.queries * ceil_div(sizes.group, config.block_m)
+        return sizes.batch * sizes.heads // sizes.group * sizes.queries * ceil_div(config.selected, config.block_m)
     return sizes.heads * count_blocks(config, sizes, sizes.queries, config.block_m)
 
 

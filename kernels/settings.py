@@ -14,7 +14,7 @@ PROBED_KEYS = 1024
 # A program that holds its keys takes at most about this many blocks of rows, so that uneven heads even out.
 STREAMED_BLOCKS = 64
 HELD_KEYS = 128
-DENSE = {"piece": 0, "summary_keys": 0, "regrouped": False}
+DENSE = {"piece": 0, "regrouped": False}
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,8 @@ def is_short(queries: int, keys: int) -> bool:
 
 
 def suits_hopper_kernel(base: Config, gpu: Gpu) -> bool:
-    return gpu.gluon and base.aligned and max(base.block_d, base.block_v) <= 128 and not base.mask_has_rows
+    fits_mask = not base.mask_has_rows or (base.block_rows % 128 == 0 and base.block_keys % 128 == 0)
+    return gpu.gluon and base.aligned and max(base.block_d, base.block_v) <= 128 and fits_mask
 
 
 def tile_side(block: int) -> int:
@@ -85,11 +86,11 @@ def tiled(base: Config, gpu: Gpu, block_m: int, block_n: int, warps: int, stages
     return replace(base, block_m=block_m, block_n=block_n, plan_rows=block_m, warps=warps, stages=stages)
 
 
-def selected_settings(base: Config, gpu: Gpu, longest_tile: int = 64) -> Config:
-    """`base.block_m` is the number of query heads to a key head, rounded up."""
+def selected_settings(base: Config, gpu: Gpu) -> Config:
+    """A warp to 16 heads, and short tiles: the loop is bound by the cache, which many small programs keep busy."""
     width = max(base.block_d, base.block_v)
-    block_n = math.gcd(base.block_keys, longest_tile, 64 if gpu.is_roomy or width <= 128 else 32)
-    return tiled(base, gpu, base.block_m, block_n, 4, 2)
+    block_m, block_n = min(64, padded(base.selected, 16)), math.gcd(base.block_keys, 32)
+    return tiled(base, gpu, block_m, block_n, block_m // 16 * (1 + (width > 128)), 2)
 
 
 def exact_settings(base: Config, gpu: Gpu, queries: int, keys: int) -> Config:
@@ -142,7 +143,8 @@ def quantised_settings(base: Config, gpu: Gpu, pv: str, q_is_plain: bool, v_is_p
             hopper=True,
             block_m=192,
             block_n=128,
-            plan_rows=192,
+            plan_rows=128 if base.block_rows > 1 else 192,
+            grain=128 if base.block_rows > 1 else 1,
             stages=3 if pv == "bf16" and width == 128 else 4,
             registers=128,
             v_in_place=pv == "bf16" and base.dtype == "bf16" and v_is_plain,
@@ -165,7 +167,7 @@ def sparse_settings(base: Config, gpu: Gpu, pv: str, q_is_plain: bool) -> Config
     else:
         config = quantised_settings(base, gpu, pv, q_is_plain and pv == "bf16", v_is_plain=True)
     piece = 32 if config.hopper else min(config.block_n, RUN)
-    return replace(config, block_n=config.block_n if config.hopper else piece, piece=piece, summary_keys=RUN)
+    return replace(config, block_n=config.block_n if config.hopper else piece, piece=piece)
 
 
 def side_settings(main: Config, **changes: Any) -> Config:

@@ -5,8 +5,9 @@ import triton.language as tl
 
 from .arguments import Buffers, Plan, Sizes
 from .heads import clamp, head_number, kv_number, open_head
-from .masks import LIST_HEADER, choice_biases, count_pieces, piece_list
+from .masks import LIST_HEADER, RUN, count_pieces, piece_list
 from .numerics import INF, LOG2_E, dot16
+from .skipping import first_bit, skipped_words
 from .softmax import LOWEST
 from .sparse_gather import CENTRE_ROWS, CENTRE_SLOTS, CHOICE_KEYS, choosable_keys
 
@@ -73,15 +74,19 @@ def count_from(scores: tl.tensor, count: tl.tensor, least: tl.tensor, C: tl.cons
 
 @triton.jit
 def choose_pieces(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) -> None:
-    """List one block of rows' best pieces, and write the biases that hide the others and weigh the summaries."""
-    PIECES: tl.constexpr = C.summary_keys // C.piece
+    """List one block of rows' best pieces, and mark the others as skipped."""
+    PIECES: tl.constexpr = RUN // C.piece
+    WORDS: tl.constexpr = C.block_n // PIECES // 16
     blocks = tl.cdiv(sizes.queries, C.plan_rows)
     head, first_row = tl.program_id(0) // blocks, tl.program_id(0) % blocks * C.plan_rows
     at = open_head(buffers, sizes, head // sizes.heads, head % sizes.heads, C)
     scores = plan.scores + tl.program_id(0).to(tl.int64) * count_pieces(sizes, C)
     choosable = choosable_keys(plan, at)
     count, tiles = choosable // C.piece, choosable // CHOICE_KEYS
-    budget = clamp((tiles * plan.density + 0.5).to(tl.int32), 1, tiles) * (CHOICE_KEYS // C.piece)
+    # Plain keys that fill no tile are always computed, and count towards the density.
+    plain = tl.load(plan.plain_keys + at.batch)
+    wanted = (plain * plan.density - (plain - choosable)) / CHOICE_KEYS
+    budget = clamp((wanted + 0.5).to(tl.int32), 1, tiles) * (CHOICE_KEYS // C.piece)
 
     least = 0
     bit = tl.full([], 2 ** (SCORE_BITS - 1), tl.int32)
@@ -90,7 +95,7 @@ def choose_pieces(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) -
         bit //= 2
     room = budget - count_from(scores, count, least + 1, C)
 
-    listed, biases = piece_list(buffers, sizes, at, first_row, C), choice_biases(buffers, sizes, at, first_row, C)
+    listed, skipped = piece_list(buffers, sizes, at, first_row, C), skipped_words(buffers, sizes, at, first_row, C)
     tl.store(listed, budget)
     tl.store(listed + 1, choosable)
     chosen = 0
@@ -103,12 +108,11 @@ def choose_pieces(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) -
         tl.store(listed + places, sizes.summaries // C.piece + pieces, is_chosen != 0)
         chosen += tl.sum(is_chosen, 0)
         room -= tl.sum(is_tied, 0)
-        is_skipped = (is_chosen == 0) & (pieces < count)
-        tl.store(biases + sizes.summaries + pieces, tl.where(is_skipped, -INF, 0.0), pieces < count_pieces(sizes, C))
-        # A summary weighs as much as the keys that it stands in for.
-        skipped = tl.sum(is_skipped.to(tl.float32).reshape(C.block_n // PIECES, PIECES), 1) * C.piece
-        summaries = first // PIECES + tl.arange(0, C.block_n // PIECES)
-        tl.store(biases + summaries, tl.log2(skipped), summaries < sizes.summaries)
+        halves = 3 if PIECES == 1 else 1 << pieces % 2
+        bits = tl.where((is_chosen == 0) & (pieces < count), halves << first_bit(pieces // PIECES), 0)
+        bits = tl.sum(tl.sum(bits.reshape(WORDS // 8, 16, 8, PIECES), 3), 1).reshape(WORDS)
+        words = first // PIECES // 16 + tl.arange(0, WORDS)
+        tl.store(skipped + words, bits, words < sizes.summaries // 16)
 
     if first_row == 0:
         rows, computed = sizes.queries.to(tl.int64), budget * C.piece + at.k_len - choosable

@@ -40,10 +40,9 @@ def store_tokens(base: tl.tensor, tokens: tl.tensor, wanted: tl.tensor, x: tl.te
 @triton.jit
 def gather_keys(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) -> None:
     """One run of one key head, with zeros for hidden keys."""
-    runs = sizes.summaries * C.summary_keys // RUN
-    head = tl.program_id(0) // runs * sizes.group
+    head = tl.program_id(0) // sizes.summaries * sizes.group
     at = open_head(buffers, sizes, head // sizes.heads, head % sizes.heads, C)
-    first = tl.program_id(0) % runs * RUN
+    first = tl.program_id(0) % sizes.summaries * RUN
     places = first + tl.arange(0, RUN)
     order = plan.key_order + kv_number(sizes, at) * sizes.keys
     keys = tl.load(order + places, places < at.k_len, 0)
@@ -59,9 +58,9 @@ def gather_keys(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) -> 
         k = load_keys(buffers, sizes, at, 0, keys, places * 0 < at.k_len, C)
         v = load_values(buffers, sizes, at, 0, keys, places * 0 < at.k_len, C)
     steps = tl.arange(0, MEANS)
-    summaries, wanted = start + first // C.summary_keys + steps, steps < RUN // C.summary_keys
-    store_tokens(plan.k_copy, summaries, wanted, narrow(means_of(k, C.summary_keys), k.dtype), C.head_size)
-    store_tokens(plan.v_copy, summaries, wanted, narrow(means_of(v, C.summary_keys), v.dtype), C.value_size)
+    summary = start + first // RUN + steps
+    store_tokens(plan.k_copy, summary, steps == 0, narrow(means_of(k, RUN), k.dtype), C.head_size)
+    store_tokens(plan.v_copy, summary, steps == 0, narrow(means_of(v, RUN), v.dtype), C.value_size)
     pieces = tl.program_id(0).to(tl.int64) * (RUN // C.piece) + steps
     store_tokens(plan.k_centres, pieces, steps < RUN // C.piece, narrow(means_of(k, C.piece), k.dtype), C.block_d)
 

@@ -52,10 +52,9 @@ def open_tokens(sizes: Sizes, plan: Plan, C: tl.constexpr) -> tuple[Tokens, tl.t
 
 
 @triton.jit
-def load_features(tokens: Tokens, places: tl.tensor, inside: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    numbers = tl.load(tokens.order + places, inside, 0)
+def load_features(tokens: Tokens, numbers: tl.tensor, inside: tl.tensor, C: tl.constexpr) -> tl.tensor:
     pointers = tokens.features + numbers[:, None] * C.features + tl.arange(0, C.features)[None, :]
-    return numbers, tl.load(pointers, inside[:, None], 0.0)
+    return tl.load(pointers, inside[:, None], 0.0)
 
 
 @triton.jit
@@ -69,7 +68,8 @@ def main_direction(tokens: Tokens, start: tl.tensor, end: tl.tensor, C: tl.const
     count = (end - start) // stride
     for first in tl.range(0, count, ROWS, num_stages=1):
         places = start + (first + steps) * stride + steps * steps * 5 % stride
-        _, features = load_features(tokens, places, first + steps < count, C)
+        inside = first + steps < count
+        features = load_features(tokens, tl.load(tokens.order + places, inside, 0), inside, C)
         moments = dot16(tl.trans(features), features, moments)
         sums = dot16(tl.trans(features), tl.full([ROWS, 16], 1.0, tl.float16), sums)
     mean = tl.max(sums, 1) / count
@@ -92,11 +92,14 @@ def split(tokens: Tokens, start: tl.tensor, middle: tl.tensor, end: tl.tensor, C
     """Move the tokens that lie lowest along the main direction before `middle`."""
     direction, offset = main_direction(tokens, start, end, C)
     counts = tl.zeros([BINS], tl.int32)
-    for first in tl.range(start, end, C.block_m, num_stages=1):
-        places = first + tl.arange(0, C.block_m)
-        numbers, features = load_features(tokens, places, places < end, C)
+    places = start + tl.arange(0, C.block_m)
+    numbers = tl.load(tokens.order + places, places < end, 0)
+    for _ in tl.range(start, end, C.block_m, num_stages=1):
+        coming = tl.load(tokens.order + places + C.block_m, places + C.block_m < end, 0)
+        features = load_features(tokens, numbers, places < end, C)
         bins = clamp((tl.sum(widen(features) * direction[None, :], 1) + offset).to(tl.int32), 0, BINS - 1)
         tl.store(tokens.marks + places, numbers * BINS + bins, places < end)
+        numbers, places = coming, places + C.block_m
     tl.debug_barrier()
     MARKS: tl.constexpr = C.block_m * (4 if C.warps > 2 else 1)
     for first in tl.range(start, end, MARKS, num_stages=1):

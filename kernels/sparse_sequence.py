@@ -36,7 +36,7 @@ def planning_launches(config: Config, sizes: Sizes, gpu: Gpu) -> list[tuple[Any,
         launches += ordering_launches(replace(common, side="keys"), kv_heads, sizes.keys, gpu)
         launches += ordering_launches(replace(common, side="queries"), heads, sizes.queries, gpu)
     launches += [
-        (gather_keys, common, kv_heads * sizes.summaries * config.summary_keys // RUN),
+        (gather_keys, common, kv_heads * sizes.summaries),
         (gather_queries, common, heads * ceil_div(sizes.queries, RUN)),
     ]
     scoring = replace(common, regrouped=False, block_m=64, stages=1 if gpu.is_amd or config.block_d > 128 else 3)

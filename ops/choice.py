@@ -79,6 +79,8 @@ def choose_kernel(
     width = max(base.block_d, base.block_v, 64)
     if precision == "exact" or settings.is_short(queries, keys) or (max(queries, keys) <= 64 and width <= 128):
         return "exact"
+    if min(base.block_rows, base.block_keys) in range(2, 64):  # too small for an 8-bit tile
+        return "exact"
     if settings.suits_hopper_kernel(base, gpu):
         kernels = ["exact", eight_bit, "torch"] if torch_is_safe else ["exact", eight_bit]
         return min(kernels, key=lambda kernel: hopper_time(kernel, base, gpu, heads, queries, keys))

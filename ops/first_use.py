@@ -30,7 +30,7 @@ class Family(NamedTuple):
 
     @classmethod
     def of(cls, config: Config) -> "Family":
-        return cls(config.pv, config.selected, config.row_step > 0, config.piece > 0, config.regrouped)
+        return cls(config.pv, config.selected > 0, config.row_step > 0, config.piece > 0, config.regrouped)
 
     @property
     def name(self) -> str:

@@ -104,7 +104,7 @@ def base_config(problem: Problem) -> Config:
         negative_scale=options.scale < 0,
     )
     if options.selected:
-        return replace(base, selected=True, banded=True, block_m=min(64, settings.padded(q.shape[1] // k.shape[1], 16)))
+        return replace(base, selected=q.shape[1] // k.shape[1], banded=True)
     if mask is None:
         return base
     has_blocks = options.block_rows > 1
@@ -132,7 +132,9 @@ def choose_config(problem: Problem, gpu: Gpu) -> Config:
         return settings.few_keys_settings(base, gpu, keys)
     if choice == "exact":
         return settings.exact_settings(base, gpu, queries, k.shape[2])
-    hides_values = mask is not None or kv_lens is not None or (base.banded and (q_lens is not None or keys > queries))
+    # A block mask hides whole tiles, which are not visited.
+    hides_keys = mask is not None and options.block_keys % 128 != 0
+    hides_values = hides_keys or kv_lens is not None or (base.banded and (q_lens is not None or keys > queries))
     return settings.quantised_settings(
         base, gpu, choice, q_is_plain=not is_broadcast(q), v_is_plain=not (hides_values or is_broadcast(v))
     )
@@ -145,6 +147,7 @@ def measure_sizes(problem: Problem, config: Config, gpu: Gpu) -> Sizes:
     mask_strides = Strides(0, 0, 0, 0) if mask is None else strides_of(mask.shape, mask.stride())
     key_slots = keys // config.block_n + batch if options.packed else batch * ceil_div(keys, config.block_n)
     can_narrow = config.hopper and not (config.packed or config.plan_per_row or config.piece)
+    narrow_heads = settings.count_narrow_heads(gpu, batch * heads, queries) if can_narrow else 0
     return Sizes(
         q=strides_of(q.shape, q.stride()),
         k=strides_of(k.shape, k.stride()),
@@ -168,7 +171,7 @@ def measure_sizes(problem: Problem, config: Config, gpu: Gpu) -> Sizes:
             gpu, batch * k.shape[1] * (2 - config.v_in_place), ceil_div(key_slots, batch)
         ),
         shares=settings.count_head_shares(config, gpu, batch * heads, queries, key_slots * config.block_n // batch),
-        narrow_heads=settings.count_narrow_heads(gpu, batch * heads, queries) if can_narrow else 0,
+        narrow_heads=batch * heads if config.hopper and config.grain > 1 else narrow_heads,
         bias_batch=batch,
         bias_heads=heads,
         summaries=0,

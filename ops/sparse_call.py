@@ -7,7 +7,7 @@ import torch
 
 from ..kernels import settings
 from ..kernels.arguments import Plan
-from ..kernels.constants import ABSORBING_BIAS, CENTRE_SLOTS, CHOICE_KEYS, LIST_HEADER, SKETCH
+from ..kernels.constants import ABSORBING_BIAS, CENTRE_SLOTS, CHOICE_KEYS, LIST_HEADER, RUN, SKETCH
 from ..kernels.settings import Gpu
 from ..kernels.workspace import ceil_div
 from .choice import eight_bit_arithmetic
@@ -47,8 +47,8 @@ def sort_keys(problem: Problem, conditioning: list[int]) -> SortedKeys:
     return SortedKeys(order, next(counts), next(counts), bias.gather(1, order) if is_additive else None)
 
 
-def count_summaries(keys: int, summary_keys: int) -> int:
-    return ceil_div(keys, summary_keys * CHOICE_KEYS) * CHOICE_KEYS
+def count_summaries(keys: int) -> int:
+    return ceil_div(keys, RUN * CHOICE_KEYS) * CHOICE_KEYS
 
 
 def copied_problem(problem: Problem, summaries: int, regroup: bool) -> Problem:
@@ -75,7 +75,7 @@ def choose_sparse_route(problem: Problem, gpu: Gpu, regroup: bool) -> Route:
     if precision in ("auto", "fast") and max(base.block_d, base.block_v) > 128:
         pv = "exact"
     config = settings.sparse_settings(base, gpu, pv, q_is_plain=regroup or not is_broadcast(problem.q))
-    summaries = count_summaries(problem.k.shape[2], config.summary_keys)
+    summaries = count_summaries(problem.k.shape[2])
     sizes = measure_sizes(copied_problem(problem, summaries, regroup), config, gpu)
     return Route(config, sizes._replace(summaries=summaries))
 
@@ -92,7 +92,7 @@ def planning_route(problem: Problem, route: Route, gpu: Gpu) -> Route:
         planning=("together" if shares_order(problem) else "apart") if route.config.regrouped else "in order",
         has_kv_lens=True,
         negative_scale=False,
-        **{name: getattr(route.config, name) for name in ("plan_rows", "piece", "summary_keys", "regrouped")},
+        **{name: getattr(route.config, name) for name in ("plan_rows", "piece", "regrouped")},
     )
     return Route(config, measure_sizes(unmasked, config, gpu)._replace(summaries=route.sizes.summaries))
 
@@ -140,11 +140,11 @@ class SparseCall:
     ) -> torch.Tensor:
         q, k, v = problem[:3]
         blocks = q.shape[0] * q.shape[1] * ceil_div(q.shape[2], self.config.plan_rows)
-        pieces = self.summaries * self.config.summary_keys // self.config.piece
+        pieces = self.summaries * RUN // self.config.piece
         keys = sort_keys(problem, conditioning)
         plan = self.make_plan(problem, keys, blocks, pieces, density)
-        biases = q.new_empty(blocks, self.summaries + pieces, dtype=torch.float16)
-        choice = biases, q.new_empty(blocks, LIST_HEADER + pieces, dtype=torch.int32), plan.query_order
+        skipped = q.new_empty(blocks, self.summaries // 16, dtype=torch.int32)
+        choice = skipped, q.new_empty(blocks, LIST_HEADER + pieces, dtype=torch.int32), plan.query_order
         self.planning((q, k, v, None, None, None, None, keys.visible, tally, *choice), layer, plan)
 
         copies = plan.q_copy, plan.k_copy, plan.v_copy

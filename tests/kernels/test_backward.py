@@ -108,15 +108,17 @@ def test_float16_at_any_loss_scale(loss_scale):
 
 
 @pytest.mark.parametrize("precision", ["exact", "int8"])
-@pytest.mark.parametrize("trouble", ["offset keys", "offset values", "sharp rows", "outlier channels", "sink"])
+@pytest.mark.parametrize("trouble", ["offset k", "offset v", "sharp rows", "huge logits", "outlier channels", "sink"])
 def test_inputs_on_which_the_forward_error_would_spread(trouble, precision):
     q, k, v = make_qkv(1, 1, 128, 256, 64)
-    if trouble == "offset keys":
+    if trouble == "offset k":
         k += 8 * random_like(k[:, :, :1])
-    elif trouble == "offset values":
+    elif trouble == "offset v":
         v += 8 * random_like(v[:, :, :1])
     elif trouble == "sharp rows":
         q *= 8
+    elif trouble == "huge logits":
+        q *= 40
     elif trouble == "outlier channels":
         q = q[:, :, :20]
         k[..., 10:14] *= 50

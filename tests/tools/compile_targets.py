@@ -32,7 +32,7 @@ FEATURES = {
     "causal-bias": {"mask": torch.bfloat16, "is_causal": True},
     "window": {"window": (9, 5), "lengths": True, "scale": -0.1, "strided": True},
     "strided": {"strided": True},
-    "blocks": {"mask": torch.bool, "mask_rows": True, "blocks": (64, 128), "is_causal": True},
+    "blocks": {"mask": torch.bool, "mask_rows": True, "blocks": (128, 128), "is_causal": True},
     "selected": {"mask": torch.int32, "mask_rows": True, "blocks": (1, 64), "dtype": torch.float16},
     "sparse": {"sparse": True, "mask": torch.float32},
     "packed": {"packed": True, "is_causal": True, "dtype": torch.float16, "return_lse": True},
