@@ -114,6 +114,8 @@ class Plan(NamedTuple):
     v_copy: Any
     q_centres: Any
     k_centres: Any
+    mean_queries: Any
+    entropies: Any  # of the weights that made each piece's centre
     scores: Any
     density: Any
 

@@ -90,7 +90,8 @@ def gradient_types(config: Config) -> Gradients:
 
 def plan_types(config: Config) -> Plan:
     numbers = [Typed(name, 16) for name in ("*i32", "*i32", "*i32", "*fp32", "*fp16", "*i32")]
-    return Plan._make((*numbers, *[Typed("*" + config.dtype, 16)] * 5, Typed("*i16", 16), Typed("fp32")))
+    tokens = [Typed("*" + config.dtype, 16)] * 6
+    return Plan._make((*numbers, *tokens, Typed("*fp32", 16), Typed("*i16", 16), Typed("fp32")))
 
 
 # By the name of a kernel's third argument.

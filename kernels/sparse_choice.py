@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .arguments import Buffers, Plan, Sizes
-from .heads import clamp, head_number, kv_number, open_head
+from .heads import Head, clamp, head_number, kv_number, open_head
 from .masks import LIST_HEADER, RUN, count_pieces, piece_list
 from .numerics import INF, LOG2_E, dot16
 from .skipping import first_bit, skipped_words
@@ -20,11 +20,12 @@ COMPUTED_BLOCKS = tl.constexpr(4)
 
 @triton.jit
 def centre_logits(
-    sizes: Sizes, q: tl.tensor, k_centres: tl.tensor, pieces: tl.tensor, count: tl.tensor, C: tl.constexpr
+    sizes: Sizes, plan: Plan, at: Head, q: tl.tensor, pieces: tl.tensor, count: tl.tensor, C: tl.constexpr
 ) -> tl.tensor:
-    pointers = k_centres + pieces[:, None] * C.block_d + tl.arange(0, C.block_d)[None, :]
+    places = kv_number(sizes, at) * count_pieces(sizes, C) + pieces
+    pointers = plan.k_centres + places[:, None] * C.block_d + tl.arange(0, C.block_d)[None, :]
     logits = dot16(q, tl.trans(tl.load(pointers, (pieces < count)[:, None], 0.0))) * (sizes.scale * LOG2_E)
-    return tl.where((pieces < count)[None, :], logits, -INF)
+    return logits + tl.where(pieces < count, tl.load(plan.entropies + places, pieces < count, 0.0), -INF)[None, :]
 
 
 @triton.jit
@@ -40,13 +41,12 @@ def score_pieces(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) ->
     filled = (offsets < C.plan_rows) & (slots // CENTRE_SLOTS * C.plan_rows + offsets < sizes.queries)
     pointers = plan.q_centres + (head_number(sizes, at) * blocks * CENTRE_SLOTS + slots)[:, None] * C.block_d
     q = tl.load(pointers + tl.arange(0, C.block_d)[None, :], filled[:, None], 0.0)
-    k_centres = plan.k_centres + kv_number(sizes, at) * count_pieces(sizes, C) * C.block_d
     count = choosable_keys(plan, at) // C.piece
 
     peak = tl.full([C.block_m], LOWEST, tl.float32)
     total = tl.zeros([C.block_m], tl.float32)
     for first in range(0, count, C.block_n):
-        logits = centre_logits(sizes, q, k_centres, first + tl.arange(0, C.block_n), count, C)
+        logits = centre_logits(sizes, plan, at, q, first + tl.arange(0, C.block_n), count, C)
         new_peak = tl.maximum(peak, tl.max(logits, 1))
         total = total * tl.exp2(peak - new_peak) + tl.sum(tl.exp2(logits - new_peak[:, None]), 1)
         peak = new_peak
@@ -56,7 +56,7 @@ def score_pieces(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) ->
     rows = plan.scores + (head_number(sizes, at) * blocks + numbers) * count_pieces(sizes, C)
     for first in range(0, count, C.block_n):
         pieces = first + tl.arange(0, C.block_n)
-        weights = tl.exp2(centre_logits(sizes, q, k_centres, pieces, count, C) - unit[:, None])
+        weights = tl.exp2(centre_logits(sizes, plan, at, q, pieces, count, C) - unit[:, None])
         weights = tl.sum(weights.reshape(BLOCKS, CENTRE_SLOTS, C.block_n), 1) / CENTRE_SLOTS
         scores = (tl.log2(tl.maximum(weights, 2.0**-120)) * SCORE_STEPS).to(tl.int32)
         scores = clamp(scores, 1 - 2**SCORE_BITS, 0) + (2**SCORE_BITS - 1)

@@ -9,13 +9,15 @@ import triton.language as tl
 from . import constants
 from .arguments import Buffers, Plan, Sizes
 from .heads import Head, head_number, kv_number, load_keys, load_queries, load_values, open_head, within
-from .numerics import dot16, is_finite, narrow, widen
+from .numerics import LOG2_E, dot16, is_finite, narrow, widen
+from .softmax import LOWEST
 
 RUN = tl.constexpr(constants.RUN)
 CHOICE_KEYS = tl.constexpr(constants.CHOICE_KEYS)
 CENTRE_ROWS = tl.constexpr(constants.CENTRE_ROWS)
 CENTRE_SLOTS = tl.constexpr(constants.CENTRE_SLOTS)
 MEANS = tl.constexpr(16)  # the fewest rows that a product can have
+SHARPNESS = tl.constexpr(0.7)  # of the mean query's weights: at 1 they would suit it better, and other queries worse
 
 
 @triton.jit
@@ -25,16 +27,36 @@ def choosable_keys(plan: Plan, at: Head) -> tl.tensor:
 
 
 @triton.jit
+def belongs_to_mean(LENGTH: tl.constexpr) -> tl.tensor:
+    """Row i is the mean of a run's i-th `LENGTH` tokens."""
+    return tl.arange(0, MEANS)[:, None] == tl.arange(0, RUN)[None, :] // LENGTH
+
+
+@triton.jit
 def means_of(x: tl.tensor, LENGTH: tl.constexpr) -> tl.tensor:
-    """Row i is the mean of the i-th `LENGTH` tokens."""
-    belongs = tl.arange(0, MEANS)[:, None] == tl.arange(0, x.shape[0])[None, :] // LENGTH
-    return dot16(narrow(tl.where(belongs, 1 / LENGTH, 0.0), x.dtype), x)
+    return dot16(narrow(tl.where(belongs_to_mean(LENGTH), 1 / LENGTH, 0.0), x.dtype), x)
 
 
 @triton.jit
 def store_tokens(base: tl.tensor, tokens: tl.tensor, wanted: tl.tensor, x: tl.tensor, SIZE: tl.constexpr) -> None:
     channels = tl.arange(0, x.shape[1])
     tl.store(base + tokens[:, None] * SIZE + channels[None, :], x, within(wanted, channels, SIZE))
+
+
+@triton.jit
+def store_centres(sizes: Sizes, plan: Plan, at: Head, k: tl.tensor, C: tl.constexpr) -> None:
+    """A piece is judged by its keys as the mean query weighs them. In a plain mean, an attention sink would vanish."""
+    steps = tl.arange(0, MEANS)
+    pointers = plan.mean_queries + kv_number(sizes, at) * C.block_d + tl.arange(0, C.block_d)
+    logits = dot16(tl.broadcast_to(tl.load(pointers)[None, :], (MEANS, C.block_d)), tl.trans(k))
+    logits = tl.where(belongs_to_mean(C.piece), logits * (sizes.scale * (LOG2_E * SHARPNESS)), LOWEST)
+    logits -= tl.max(logits, 1)[:, None]
+    weights = tl.exp2(logits)
+    total = tl.sum(weights, 1)
+    pieces, wanted = tl.program_id(0).to(tl.int64) * (RUN // C.piece) + steps, steps < RUN // C.piece
+    tl.store(plan.entropies + pieces, tl.log2(total) - tl.sum(weights * logits, 1) / total, wanted)
+    centres = dot16(narrow(weights, k.dtype), k) / total[:, None]
+    store_tokens(plan.k_centres, pieces, wanted, narrow(centres, k.dtype), C.block_d)
 
 
 @triton.jit
@@ -61,8 +83,7 @@ def gather_keys(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) -> 
     summary = start + first // RUN + steps
     store_tokens(plan.k_copy, summary, steps == 0, narrow(means_of(k, RUN), k.dtype), C.head_size)
     store_tokens(plan.v_copy, summary, steps == 0, narrow(means_of(v, RUN), v.dtype), C.value_size)
-    pieces = tl.program_id(0).to(tl.int64) * (RUN // C.piece) + steps
-    store_tokens(plan.k_centres, pieces, steps < RUN // C.piece, narrow(means_of(k, C.piece), k.dtype), C.block_d)
+    store_centres(sizes, plan, at, k, C)
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from .settings import Gpu
 from .sparse_choice import choose_pieces, score_pieces
 from .sparse_gather import gather_keys, gather_queries
 from .sparse_order import halve_tokens, split_blocks
-from .sparse_sketch import fit_bases, sketch_tokens
+from .sparse_sketch import sketch_tokens, study_heads
 from .workspace import ceil_div
 
 
@@ -29,7 +29,7 @@ def planning_launches(config: Config, sizes: Sizes, gpu: Gpu) -> list[tuple[Any,
     heads, blocks = sizes.batch * sizes.heads, ceil_div(sizes.queries, config.plan_rows)
     kv_heads = heads // sizes.group
     common = replace(config, planning="", block_m=64 if config.block_d > 128 else 128, block_n=64, warps=4, stages=1)
-    launches: list[tuple[Any, Config, int]] = [(fit_bases, common, kv_heads)] if config.regrouped else []
+    launches: list[tuple[Any, Config, int]] = [(study_heads, common, kv_heads)]
     if config.planning == "together":
         launches += ordering_launches(replace(common, side="both"), kv_heads, sizes.keys, gpu)
     elif config.planning == "apart":

@@ -14,6 +14,8 @@ from .statistics import sample_queries, spread_over
 
 SKETCH = tl.constexpr(constants.SKETCH)
 SAMPLES = tl.constexpr(512)
+# In an order that both share, a query's sketch counts this much beside its key's, which the summaries depend on too.
+QUERY_WEIGHT = tl.constexpr(0.6)
 
 
 @triton.jit
@@ -99,12 +101,9 @@ def store_basis(
 
 
 @triton.jit
-def fit_bases(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) -> None:
-    """For one key head. Softmax ignores the keys' centre, but the queries' centre does tell keys apart."""
-    first_head = tl.program_id(0) * sizes.group
-    at = open_head(buffers, sizes, first_head // sizes.heads, first_head % sizes.heads, C)
+def fit_bases(buffers: Buffers, sizes: Sizes, plan: Plan, at: Head, q_centre: tl.tensor, C: tl.constexpr) -> None:
+    """Softmax ignores the keys' centre, but the queries' centre does tell keys apart."""
     k_centre = tl.sum(sample(buffers, sizes, plan, at, 0, C.block_m, True, C), 0) / C.block_m
-    q_centre = tl.sum(sample(buffers, sizes, plan, at, 0, C.block_m, False, C), 0) / C.block_m
     basis = tl.trans(sample(buffers, sizes, plan, at, 0, SKETCH, True, C) - k_centre[None, :])
     basis = refine_basis(buffers, sizes, plan, at, basis, q_centre * 0, False, C)
     basis = refine_basis(buffers, sizes, plan, at, basis, k_centre, True, C)
@@ -115,11 +114,23 @@ def fit_bases(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) -> No
 
 
 @triton.jit
+def study_heads(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) -> None:
+    """For one key head: the mean of its queries, and if tokens are to be regrouped, the bases of their sketches."""
+    first_head = tl.program_id(0) * sizes.group
+    at = open_head(buffers, sizes, first_head // sizes.heads, first_head % sizes.heads, C)
+    q_centre = tl.sum(sample(buffers, sizes, plan, at, 0, C.block_m, False, C) / C.block_m, 0)
+    pointers = plan.mean_queries + kv_number(sizes, at) * C.block_d + tl.arange(0, C.block_d)
+    tl.store(pointers, narrow(q_centre, pointers.dtype.element_ty))
+    if C.regrouped:
+        fit_bases(buffers, sizes, plan, at, q_centre, C)
+
+
+@triton.jit
 def sketch(sizes: Sizes, plan: Plan, at: Head, x: tl.tensor, OF_KEYS: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    """Of unit length, as directions group better than positions; zero for a token that is not finite."""
+    """Of one length, as directions group better than positions; zero for a token that is not finite."""
     matrix, offset = basis_pointers(sizes, plan, at, OF_KEYS, C)
     features = dot16(x, narrow(tl.load(matrix), x.dtype)) - tl.load(offset)[None, :]
-    features *= tl.rsqrt(tl.sum(features * features, 1))[:, None]
+    features *= (tl.rsqrt(tl.sum(features * features, 1)) * (1.0 if OF_KEYS else QUERY_WEIGHT))[:, None]
     return tl.where(is_finite(features), features, 0.0).to(tl.float16)
 
 

@@ -131,6 +131,8 @@ class SparseCall:
             v_copy=v.new_empty(batch, kv_heads, self.summaries + length, v.shape[3]),
             q_centres=q.new_empty(blocks, CENTRE_SLOTS, self.config.block_d),
             k_centres=k.new_empty(batch, kv_heads, pieces, self.config.block_d),
+            mean_queries=q.new_empty(batch, kv_heads, self.config.block_d),
+            entropies=k.new_empty(batch, kv_heads, pieces, dtype=torch.float32),
             scores=k.new_empty(blocks, pieces, dtype=torch.int16),
             density=density,
         )

@@ -99,6 +99,15 @@ def test_regrouping_finds_scattered_neighbours():
     assert head_errors(out, expected).max() < 0.03 < 0.2 < head_errors(unsorted, expected).min()
 
 
+@pytest.mark.parametrize("regroup", [False, True])
+def test_a_lone_sink_is_computed_exactly(regroup):
+    q, k, v = make_qkv(1, 1, 70, 1024, 64)
+    q += 1
+    k[:, :, 500] = 1.5
+    out, _ = run(EXACT, q, k, v, density=0.1, regroup=regroup)
+    assert head_errors(out, reference_attention(q, k, v)).max() < 0.01
+
+
 def test_a_nan_query_spoils_only_its_own_row_and_a_nan_key_shows():
     q, k, v = make_qkv(1, 1, 256, 256, 64)
     q[:, :, 7] = torch.nan
