@@ -5,22 +5,7 @@ from comfy_api.latest import io
 
 from ..ops.precision import PRECISIONS
 from ..patches.comfyui import patch_model
-from ..patches.comfyui_blocks import parse_block_ranges
-
-
-def _share_input(name: str, end: str) -> io.Input:
-    return io.Float.Input(
-        name,
-        default=0.0,
-        min=0.0,
-        max=1.0,
-        step=0.05,
-        round=0.001,
-        optional=True,
-        advanced=True,
-        tooltip=f"The share of each sampler's steps, counted from the {end} and rounded up, that stays in 16 bits. "
-        "0.25 is two of eight steps.",
-    )
+from .inputs import blocks_input, check_block_list, share_input
 
 
 class ClearAttention(io.ComfyNode):
@@ -46,17 +31,9 @@ class ClearAttention(io.ComfyNode):
                     "fastest arithmetic and up to twice the error. int8, fp8: that arithmetic at every size. "
                     "exact: 16 bits throughout.",
                 ),
-                _share_input("exact_first_share", "start"),
-                _share_input("exact_last_share", "end"),
-                io.String.Input(
-                    "exact_blocks",
-                    default="",
-                    placeholder="0-2, 5, -1",
-                    optional=True,
-                    advanced=True,
-                    tooltip="Blocks that stay in 16 bits, such as 0-2, 5, -1. They are numbered from 0 in the order "
-                    "they run; -1 is the last.",
-                ),
+                share_input("exact_first_share", 0.0, "start", "in 16 bits"),
+                share_input("exact_last_share", 0.0, "end", "in 16 bits"),
+                blocks_input("exact_blocks", "", "in 16 bits"),
                 io.Boolean.Input(
                     "measure",
                     default=False,
@@ -71,12 +48,7 @@ class ClearAttention(io.ComfyNode):
 
     @classmethod
     def validate_inputs(cls, exact_blocks: str | None = None) -> bool | str:
-        """Refuses a mistyped list when the workflow is queued, before any model loads."""
-        try:
-            parse_block_ranges(exact_blocks or "")
-        except ValueError as error:
-            return str(error)
-        return True
+        return check_block_list("exact_blocks", exact_blocks)
 
     @classmethod
     def execute(

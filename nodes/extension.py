@@ -5,8 +5,9 @@ from comfy_api.latest import ComfyExtension, io
 from .attention import ClearAttention
 from .check import ClearAttentionCheck
 from .report import ClearAttentionReport
+from .sparse import ClearAttentionSparse
 
 
 class ClearAttentionExtension(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [ClearAttention, ClearAttentionReport, ClearAttentionCheck]
+        return [ClearAttention, ClearAttentionSparse, ClearAttentionReport, ClearAttentionCheck]

@@ -1,7 +1,5 @@
-"""Block numbers: reading the list a user types, and telling which block of a ComfyUI model is calling."""
+"""Tell which block of a ComfyUI model is calling."""
 
-import re
-import unicodedata
 from functools import partial
 from typing import Any
 
@@ -11,45 +9,6 @@ from comfy.model_patcher import ModelPatcher
 
 # Where ComfyUI's transformers keep their blocks; the first name that a model has counts.
 BLOCK_LISTS = ("double_blocks", "joint_blocks", "visual_transformer_blocks", "transformer_blocks", "blocks", "layers")
-MAX_TEXT_LENGTH = 2000
-DASHES = str.maketrans(dict.fromkeys("\N{EN DASH}\N{EM DASH}\N{MINUS SIGN}", "-"))
-EXAMPLE = "write block numbers and ranges, such as 0-2, 5, -1"
-
-
-def parse_block_ranges(text: str) -> list[tuple[int, int]]:
-    """The inclusive ranges in a text such as `0-2, 5, -1`."""
-    if len(text) > MAX_TEXT_LENGTH:
-        raise ValueError(f"exact_blocks is longer than {MAX_TEXT_LENGTH} characters")
-    text = unicodedata.normalize("NFKC", text).translate(DASHES).strip().strip("[]()")
-    ranges = []
-    for part in re.split(r"[,;\r\n\N{IDEOGRAPHIC COMMA}]", text):
-        if unclear := re.search(r"(\d+)\s+-(\d+)", part):
-            first, last = unclear.groups()
-            raise ValueError(
-                f"exact_blocks: {unclear[0]!r} is ambiguous; write {first}-{last} for a range "
-                f"or {first}, -{last} for two blocks"
-            )
-        for item in re.sub(r"\s*(-|\.\.)\s*", r"\1", part).split():
-            match = re.fullmatch(r"(-?\d+)(?:(?:-|\.\.)(-?\d+))?", item)
-            if match is None:
-                raise ValueError(f"exact_blocks: cannot read {item!r}; {EXAMPLE}")
-            ranges.append((int(match[1]), int(match[2] or match[1])))
-    return ranges
-
-
-def resolve_blocks(text: str, count: int) -> frozenset[int]:
-    """The blocks that `text` names in a model of `count` blocks. Negative numbers count from the end."""
-    blocks: set[int] = set()
-    for first, last in parse_block_ranges(text):
-        if count == 0:
-            raise ValueError("exact_blocks: this model does not number its blocks; leave the field empty")
-        for number in (first, last):
-            if not -count <= number < count:
-                raise ValueError(f"exact_blocks: there is no block {number}; this model has blocks 0 to {count - 1}")
-        if first % count > last % count:
-            raise ValueError(f"exact_blocks: the range from {first} to {last} runs backwards")
-        blocks.update(range(first % count, last % count + 1))
-    return frozenset(blocks)
 
 
 class BlockNumbering:

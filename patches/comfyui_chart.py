@@ -25,7 +25,7 @@ def draw_layers(title: str, layers: Sequence[Layer]) -> torch.Tensor:
     draw.font = ImageFont.load_default(17)
     draw.text((LEFT, 10), " ".join(title.split()), TEXT)
     numbers = [layer.name.removeprefix("block ") if layer.name.startswith("block ") else "-" for layer in layers]
-    bound = max(ERROR_BOUNDS[precision] for layer in layers for precision in layer.timings)
+    bound = max(ERROR_BOUNDS[precision] for layer in layers for precision, _ in layer.timings)
     errors = [("", OURS, [layer.error for layer in layers])]
     times = [
         ("ClearAttention", OURS, [layer.our_ms for layer in layers]),

@@ -14,11 +14,11 @@ import folder_paths
 import torch
 from comfy.ldm.modules.attention import attention_pytorch
 
-from ..ops.attention import attention
 from ..ops.captures import Capture, save_capture
 from ..ops.reference import head_errors
 from ..ops.report import Shape
 from ..ops.timing import time_call
+from .sparsity import SparsePlan, attend
 
 # A video model's call is gigabytes. Past this size only the worst heads are saved, and always at least one.
 MAX_CAPTURE_BYTES = 64 * 2**20
@@ -34,8 +34,8 @@ class Layer:
     error: float = 0.0
     our_ms: float = 0.0
     stock_ms: float = 0.0
-    # (ours, stock) for one call, by precision: timing each call would multiply the sampling time.
-    timings: dict[str, tuple[float, float]] = field(default_factory=dict)
+    # (ours, stock) for one call, by precision and plan: timing each call would multiply the sampling time.
+    timings: dict[tuple[str, SparsePlan | None], tuple[float, float]] = field(default_factory=dict)
 
 
 class Measurement:
@@ -51,25 +51,25 @@ class Measurement:
         """In the order they first ran."""
         return list(self._layers.values())
 
-    def observe(self, name: str, precision: str, call: Capture, out: torch.Tensor) -> None:
+    def observe(self, name: str, precision: str, sparse: SparsePlan | None, call: Capture, out: torch.Tensor) -> None:
         q, k, v, mask, scale, _ = call
         shape = Shape(*q.shape[:3], *k.shape[2:])
         layer = self._layers.setdefault((name, shape), Layer(name, shape))
-        ours = partial(attention, q, k, v, mask, scale=scale, precision=precision)
+        ours = partial(attend, sparse, q, k, v, mask, layout="HND", scale=scale, precision=precision)
         options = {"scale": scale, "enable_gqa": q.shape[1] != k.shape[1]}
         stock = partial(attention_pytorch, q, k, v, shape.heads, mask, None, True, True, **options)
         # Newer hosts record a forward pass's allocations and expect the same ones at every step.
         with torch.no_grad(), getattr(comfy.model_prefetch, "pause_malloc_graph", nullcontext)():
             errors = _errors(out, stock())
-            if precision not in layer.timings:
+            if (precision, sparse) not in layer.timings:
                 with self._uncounted():
-                    layer.timings[precision] = time_call(ours, q.device), time_call(stock, q.device)
+                    layer.timings[precision, sparse] = time_call(ours, q.device), time_call(stock, q.device)
             error = errors.max().item()
             if error > self._worst_error:
                 self._worst_error, self._unsaved = error, _worst_part(call, errors)
         layer.error = max(layer.error, error)
-        layer.our_ms += layer.timings[precision][0]
-        layer.stock_ms += layer.timings[precision][1]
+        layer.our_ms += layer.timings[precision, sparse][0]
+        layer.stock_ms += layer.timings[precision, sparse][1]
 
     def save_worst_call(self) -> None:
         if self._unsaved is None:

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 import torch
 from comfy.ldm.modules import attention as host
 
-from ..ops.attention import attention
 from ..ops.captures import Capture
 from ..ops.dispatch import needs_gradient
 from ..ops.first_use import summarise
 from ..ops.report import record_fallback
 from .comfyui_blocks import BlockNumbering
 from .served import left_to_host_reason
+from .sparsity import SparsePlan, attend
 
 Backend = Callable[..., torch.Tensor]
-# Called with the layer's name, the precision, the call and its output, in the HND layout.
-Observer = Callable[[str, str, Capture, torch.Tensor], None]
+# Called with the layer's name, the precision, the sparse plan, the call and its output, in the HND layout.
+Observer = Callable[[str, str, SparsePlan | None, Capture, torch.Tensor], None]
 
 UNNUMBERED = "outside the numbered blocks"
 
@@ -29,6 +29,8 @@ class Plan(NamedTuple):
     precision: str
     exact_blocks: frozenset[int]
     observer: Observer | None = None
+    sparse: SparsePlan | None = None
+    dense_blocks: frozenset[int] = frozenset()
 
 
 class _Running(threading.local):
@@ -117,18 +119,20 @@ class AttentionOverride:
             mask = mask.unsqueeze(1)
         layout = "HND" if skip_reshape else "NHD"
 
-        precision, exact_blocks, observer = _running.plan or self.plan
+        precision, exact_blocks, observer, sparse, dense_blocks = _running.plan or self.plan
         # Repeated blocks share one compiled graph only as long as their number goes unread.
-        block = self.blocks.current(transformer_options or {}) if exact_blocks or not tracing else None
+        block = self.blocks.current(transformer_options or {}) if exact_blocks or sparse or not tracing else None
         if (
             not low_precision_attention
             or host.get_attn_precision(attn_precision, q.dtype) == torch.float32
             # A checkpoint recomputes a block under the last one's number, so training cannot tell blocks apart.
             or (exact_blocks and (block is None or block in exact_blocks or needs_gradient(q, k, v)))
         ):
-            precision = "exact"
+            precision, sparse = "exact", None
+        if sparse and (block is None or block in dense_blocks):
+            sparse = None
         if tracing:
-            out = attention(q, k, v, mask, scale=scale, layout=layout, precision=precision)
+            out = attend(sparse, q, k, v, mask, scale=scale, layout=layout, precision=precision)
             return out, skip_reshape, skip_output_reshape
 
         if (reason := left_to_host_reason(q, v)) is not None:
@@ -136,7 +140,7 @@ class AttentionOverride:
             return None
         layer = UNNUMBERED if block is None else f"block {block}"
         try:
-            out = attention(q, k, v, mask, scale=scale, layout=layout, precision=precision, label=layer)
+            out = attend(sparse, q, k, v, mask, scale=scale, layout=layout, precision=precision, label=layer)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -145,7 +149,7 @@ class AttentionOverride:
             return None
         if observer is not None:
             q, k, v, result = (x if skip_reshape else x.transpose(1, 2) for x in (q, k, v, out))
-            observer(layer, precision, Capture(q, k, v, mask, scale), result)
+            observer(layer, precision, sparse, Capture(q, k, v, mask, scale), result)
         return out, skip_reshape, skip_output_reshape
 
 

@@ -33,6 +33,7 @@ class Run:
     prompt_id: str
     counts: Report = field(default_factory=Report)
     measurement: Measurement | None = None
+    if_all_dense: str = ""  # what to say if no call was sparse
 
     @contextmanager
     def uncounted(self) -> Iterator[None]:
@@ -47,7 +48,8 @@ class Run:
     def __str__(self) -> str:
         if not self.was_reached:
             return NO_CALL
-        return str(self.counts) if self.measurement is None else f"{self.counts}\n{self.measurement}"
+        parts = self.counts, self.if_all_dense if self.counts.density is None else "", self.measurement
+        return "\n".join(str(part) for part in parts if part)
 
 
 # Keyed, like ComfyUI's cache, by all that feeds the sampler. A cached sampler's run is still found, and one from
@@ -66,7 +68,7 @@ def _hand_out_counts(but: Run | None = None) -> None:
 
 
 @contextmanager
-def recording(measure: bool) -> Iterator[Observer | None]:
+def recording(measure: bool, if_all_dense: str = "") -> Iterator[Observer | None]:
     """Credits the attention calls made inside to the node being executed. Yields what measures them, if asked to."""
     context = get_executing_context()
     in_workflow = context is not None and get_progress_state().dynprompt.has_node(context.node_id)
@@ -74,6 +76,7 @@ def recording(measure: bool) -> Iterator[Observer | None]:
         run = _run_of(context.prompt_id, context.node_id) if in_workflow else Run("")
         if measure and run.measurement is None:
             run.measurement = Measurement(run.uncounted)
+        run.if_all_dense = if_all_dense
         _hand_out_counts()
         _open_runs.append(run)
     try:

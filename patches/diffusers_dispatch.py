@@ -7,13 +7,16 @@ from diffusers.models import attention_dispatch
 from torch import Tensor
 
 from ..ops.attention import attention
+from ..ops.report import note_dense
 from .diffusers_shards import attend_across_ranks
 from .sdpa import declined_reason, note_declined, running
 from .served import left_to_host_reason
+from .sparsity import attend
 
 
 def serve_dispatch(
     precision: str,
+    may_be_sparse: bool,
     /,
     query: Tensor,
     key: Tensor,
@@ -28,7 +31,7 @@ def serve_dispatch(
     backend: Any = None,
     parallel_config: Any = None,
 ) -> Tensor:
-    """diffusers' `dispatch_attention_fn`, after an argument of our own. Tensors are (batch, tokens, heads, size)."""
+    """diffusers' `dispatch_attention_fn`, after two arguments of our own. Tensors are (batch, tokens, heads, size)."""
     is_eager = not torch.compiler.is_compiling()
     reason = declined_reason(query, key, value, attn_mask, dropout_p)
     if attention_kwargs:
@@ -52,9 +55,11 @@ def serve_dispatch(
         if attn_mask.shape in ((len(query), key.shape[1]), (len(query), key.shape[1] * ranks)):
             attn_mask = attn_mask[:, None, None]
     label = running.label if is_eager else ""
+    options: dict[str, Any] = {"scale": scale, "layout": "NHD", "precision": precision, "label": label}
     if config is not None:
-        options = {"scale": scale, "layout": "NHD", "precision": precision, "label": label}
+        if may_be_sparse:
+            note_dense("context parallelism is on")
         return attend_across_ranks(query, key, value, attn_mask, is_causal, enable_gqa, parallel_config, options)
-    return attention(
-        query, key, value, attn_mask, is_causal=is_causal, scale=scale, layout="NHD", precision=precision, label=label
-    )
+    if may_be_sparse and not is_causal:
+        return attend(running.sparse, query, key, value, attn_mask, **options)
+    return attention(query, key, value, attn_mask, is_causal=is_causal, **options)

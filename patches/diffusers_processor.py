@@ -34,11 +34,11 @@ def _can_rebind(stock_class: type) -> bool:
     return attending == [call] and ("scaled_dot_product_attention" not in names or "functional" not in names)
 
 
-def _rebound_call(stock_class: type, precision: str) -> Callable[..., Any]:
+def _rebound_call(stock_class: type, precision: str, may_be_sparse: bool) -> Callable[..., Any]:
     """The class's own `__call__`, seeing our attention under its usual names. Other torch calls cost nothing extra."""
     functional = SimpleNamespace(**vars(torch.nn.functional))
-    functional.scaled_dot_product_attention = functools.partial(serve_sdpa, precision)
-    names = {"F": functional, "dispatch_attention_fn": functools.partial(serve_dispatch, precision)}
+    functional.scaled_dot_product_attention = functools.partial(serve_sdpa, precision, may_be_sparse)
+    names = {"F": functional, "dispatch_attention_fn": functools.partial(serve_dispatch, precision, may_be_sparse)}
     stock_call: Any = stock_class.__call__
     rebound = rebind(stock_call, names)
 
@@ -50,13 +50,13 @@ def _rebound_call(stock_class: type, precision: str) -> Callable[..., Any]:
     return call
 
 
-def _watched_call(stock_class: type, precision: str) -> Callable[..., Any]:
+def _watched_call(stock_class: type, precision: str, may_be_sparse: bool) -> Callable[..., Any]:
     """The class's own `__call__` inside a function mode, which finds attention anywhere but slows every torch call."""
     stock_call = stock_class.__call__
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         is_eager = not torch.compiler.is_compiling()
-        mode = RedirectMode(precision, getattr(self, "_clearattn_label", "") if is_eager else "")
+        mode = RedirectMode(precision, getattr(self, "_clearattn_label", "") if is_eager else "", may_be_sparse)
         with mode:
             out = stock_call(self, *args, **kwargs)
         if is_eager and not mode.saw_attention:
@@ -67,15 +67,15 @@ def _watched_call(stock_class: type, precision: str) -> Callable[..., Any]:
 
 
 @functools.cache
-def _redirected_class(stock_class: type, precision: str) -> type:
-    call: Any = (_rebound_call if _can_rebind(stock_class) else _watched_call)(stock_class, precision)
+def _redirected_class(stock_class: type, precision: str, may_be_sparse: bool) -> type:
+    call: Any = (_rebound_call if _can_rebind(stock_class) else _watched_call)(stock_class, precision, may_be_sparse)
     # For `inspect.signature`. A stored `__signature__` would do too, but torch.compile cannot always read one.
     call.__wrapped__ = stock_class.__call__
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        return redirected, (stock(self), precision, getattr(self, "_clearattn_label", ""))
+        return redirected, (stock(self), precision, getattr(self, "_clearattn_label", ""), may_be_sparse)
 
-    # The precision lives on the class because diffusers rebuilds processors as `type(processor)()`.
+    # The settings live on the class because diffusers rebuilds processors as `type(processor)()`.
     members = {"__call__": call, "__reduce_ex__": reduce, "__slots__": ("_clearattn_label",)}
     subclass = type(f"Clear{stock_class.__name__}", (stock_class,), members | {"_clearattn_stock_class": stock_class})
     # Layer-skip guidance looks processors up by their exact class, and knows only some.
@@ -99,12 +99,12 @@ def stock(processor: Any) -> Any:
     return _recast(processor, processor._clearattn_stock_class) if is_redirected(processor) else processor
 
 
-def redirected(processor: Any, precision: str, label: str) -> Any:
+def redirected(processor: Any, precision: str, label: str, may_be_sparse: bool = False) -> Any:
     """`processor` with its attention on our kernels; `label` names its layer in the report."""
     processor = stock(processor)
     if inspect.isroutine(processor) or not hasattr(processor, "__dict__"):
         raise TypeError(f"the processor of {label} must be an instance of an ordinary class; got {processor!r}")
     stock_class: type = type(processor)
-    twin = _recast(processor, _redirected_class(stock_class, precision))
+    twin = _recast(processor, _redirected_class(stock_class, precision, may_be_sparse))
     twin._clearattn_label = label
     return twin

@@ -16,6 +16,7 @@ from ..ops.report import note_fallback
 from .checkpoints import open_checkpoints, recompute_in
 from .rebind import rebind
 from .served import left_to_host_reason
+from .sparsity import SparsePlan, attend
 
 # The built-in itself: `torch.nn.functional`'s name for it is a favourite target of other patches.
 TORCH_SDPA = torch._C._nn.scaled_dot_product_attention
@@ -26,6 +27,7 @@ class _Running(threading.local):
     """What this thread's attention calls belong to."""
 
     label = ""
+    sparse: SparsePlan | None = None
 
 
 running = _Running()
@@ -75,6 +77,7 @@ def _as_four_dims(tensor: Tensor, batch_shape: torch.Size) -> Tensor:
 
 def serve_sdpa(
     precision: str,
+    may_be_sparse: bool,
     /,
     query: Tensor,
     key: Tensor,
@@ -86,7 +89,7 @@ def serve_sdpa(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Torch's `scaled_dot_product_attention`, after an argument of our own."""
+    """Torch's `scaled_dot_product_attention`, after two arguments of our own."""
     is_eager = not torch.compiler.is_compiling()
     reason = declined_reason(query, key, value, attn_mask, dropout_p)
     if reason is None and not _shapes_agree(query, key, value, enable_gqa):
@@ -100,6 +103,9 @@ def serve_sdpa(
     # Compiled layers go unnamed, so that repeated blocks share one graph.
     label = running.label if is_eager else ""
     if query.ndim == 4:
+        if may_be_sparse and not is_causal:
+            options: dict[str, Any] = {"scale": scale, "precision": precision, "label": label}
+            return attend(running.sparse, query, key, value, attn_mask, layout="HND", **options)
         return attention(
             query, key, value, attn_mask, is_causal=is_causal, scale=scale, precision=precision, label=label
         )
@@ -113,16 +119,19 @@ def serve_sdpa(
 @functools.cache
 def _multi_head_attention(precision: str) -> Callable[..., Any]:
     """`nn.MultiheadAttention`'s function on our kernels. A mode sees that function whole, not the call inside it."""
-    return rebind(_MULTI_HEAD_ATTENTION, {"scaled_dot_product_attention": functools.partial(serve_sdpa, precision)})
+    return rebind(
+        _MULTI_HEAD_ATTENTION, {"scaled_dot_product_attention": functools.partial(serve_sdpa, precision, False)}
+    )
 
 
 class RedirectMode(TorchFunctionMode):
     """While entered, sends this thread's `scaled_dot_product_attention` calls to our kernels."""
 
-    def __init__(self, precision: str, label: str = "") -> None:
+    def __init__(self, precision: str, label: str = "", may_be_sparse: bool = False) -> None:
         super().__init__()
         self.precision = precision
         self.label = label
+        self.may_be_sparse = may_be_sparse
         self.saw_attention = False
 
     def note_attention(self) -> None:
@@ -133,7 +142,7 @@ class RedirectMode(TorchFunctionMode):
         if func is TORCH_SDPA:
             if not torch.compiler.is_compiling():
                 self.note_attention()
-            return serve_sdpa(self.precision, *args, **(kwargs or {}))
+            return serve_sdpa(self.precision, self.may_be_sparse, *args, **(kwargs or {}))
         if torch.compiler.is_compiling():
             if func is torch.ops.higher_order.tag_activation_checkpoint:
                 note_declined("patched() cannot see inside a checkpoint that torch.compile traces")

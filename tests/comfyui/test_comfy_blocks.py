@@ -1,8 +1,17 @@
 """The block list as people type it, and the share of exact steps."""
 
 import pytest
-from clearattn.patches.comfyui import is_exact_step
-from clearattn.patches.comfyui_blocks import resolve_blocks
+from clearattn.patches import block_lists
+from clearattn.patches.steps import step_at
+
+
+def resolve_blocks(text, count):
+    return block_lists.resolve_blocks("exact_blocks", block_lists.parse_block_ranges("exact_blocks", text), count)
+
+
+def is_exact_step(sigma, schedule, first, last):
+    step = step_at(sigma, schedule[:-1])
+    return step.is_in_first(first) or step.is_in_last(last)
 
 
 @pytest.mark.parametrize(

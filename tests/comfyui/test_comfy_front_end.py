@@ -9,7 +9,7 @@ from comfy_graphs import sampling
 from comfy_hosts import PACK_FOLDER, REPOSITORY
 
 WORKFLOWS = sorted((REPOSITORY / "workflows").glob("*.json"))
-NODES = ("ClearAttention", "ClearAttentionReport", "ClearAttentionCheck")
+NODES = ("ClearAttention", "ClearAttentionSparse", "ClearAttentionReport", "ClearAttentionCheck")
 LOADED_NODES = """() => app.graph.nodes.map(node => ({
     id: node.id,
     known: node.type in LiteGraph.registered_node_types,
@@ -52,6 +52,9 @@ def test_inputs_keep_the_names_and_order_that_saved_workflows_rely_on(server):
     order = server.get("/object_info/ClearAttention").json()["ClearAttention"]["input_order"]
     assert order["required"] == ["model"]
     assert order["optional"][:5] == ["precision", "exact_first_share", "exact_last_share", "exact_blocks", "measure"]
+    order = server.get("/object_info/ClearAttentionSparse").json()["ClearAttentionSparse"]["input_order"]
+    assert order["required"] == ["model"]
+    assert order["optional"][:4] == ["density", "dense_first_share", "dense_blocks", "min_tokens"]
 
 
 def test_the_template_browser_lists_every_workflow_with_a_thumbnail(server):

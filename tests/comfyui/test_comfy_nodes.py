@@ -11,7 +11,7 @@ import torch
 from clearattn.kernels import pipeline
 from clearattn.ops import support
 from clearattn.ops.captures import Capture, load_capture
-from clearattn.patches import comfyui_measure, comfyui_override
+from clearattn.patches import comfyui_measure, sparsity
 from comfy_graphs import calls, distance, distance_of, node, report_text, sampler, sampling
 from comfy_hosts import GraphError
 from comfy_tiny_models import FAMILIES
@@ -34,7 +34,7 @@ def served(monkeypatch):
         seen.append((label, precision))
         return clearattn.attention(*args, label=label, precision=precision, **kwargs)
 
-    monkeypatch.setattr(comfyui_override, "attention", spy)
+    monkeypatch.setattr(sparsity, "attention", spy)
     return seen
 
 
