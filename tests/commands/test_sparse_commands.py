@@ -101,12 +101,29 @@ def test_the_verdict_is_against_the_best_setting_that_ran_on_every_head():
     assert SparseResults(results.trials + trials("auto", "in order", 1, 0.1, float("nan"))).failed
 
 
-def test_accuracy_plots_each_of_kitchens_settings(command, kitchen):
+def test_bench_times_ours_beside_kitchen_and_our_dense_call(command, kitchen):
+    status, printed = command(
+        *("bench", "--sparse", "--shape", "1,1,512,512,32", "--densities", "0.75", "--rounds", "1"),
+        *("--contenders", "exact", "comfy-kitchen", "dense"),
+    )
+    assert status == 0, printed
+    in_order, regrouped = json.loads(Path("clearattn-results/bench-sparse.json").read_text())["cases"]
+    assert not in_order["pattern"]["regroup"] and regrouped["pattern"]["regroup"]
+    for case in (in_order, regrouped):
+        ours, theirs, dense = case["contenders"].values()
+        assert ours["route"].startswith("sparse") and ours["over_yardstick"] == pytest.approx(theirs["ms"] / ours["ms"])
+        assert ours["density"] == pytest.approx(theirs["density"], abs=0.07) and dense["density"] is None
+        assert dense["error"] < 0.03 < ours["error"]
+
+
+def test_accuracy_plots_each_setting_at_the_density_that_ours_reached(command, kitchen):
     save_capture("call.safetensors", *drifting(400)[:3])
-    status, printed = command("accuracy", "--sparse", ".", "--densities", "60%", "--contenders", "comfy-kitchen")
+    status, printed = command("accuracy", "--sparse", ".", "--densities", "50%", "--contenders", "exact,comfy-kitchen")
     assert status == 0, printed
     dense, *sparse = json.loads(Path("clearattn-results/accuracy-sparse.json").read_text())["points"]
-    assert len(sparse) == 5 and dense["over_dense"] == 1 and all(dense["error"] < p["error"] < 1 for p in sparse)
+    assert sparse[0]["density"] > 0.6, "the kernels round the density, and the peer has to follow"
+    assert sparse[3]["density"] == pytest.approx(sparse[0]["density"], abs=0.07) and "exact at 50%" in printed
+    assert len(sparse) == 7 and dense["over_dense"] == 1 and all(dense["error"] < p["error"] < 1 for p in sparse)
     assert Path("clearattn-results/accuracy-sparse.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -35,11 +35,21 @@ def selected(q, k):
     return attend, lambda: (listed[:, :1] == key) | (listed[:, 1:2] == key)
 
 
+def sparse(q, k):
+    """So dense that no key is skipped: all is still regrouped, copied and listed, and the answer is known."""
+    return partial(clearattn.sparse_attention, density=0.999999), lambda: None
+
+
 class EntryPoint(NamedTuple):
     # From q and k: a function of q, k and v, and one that gives the mask which says the same to the reference.
     pattern: Callable
     precision: str
     route: str
+    has_backward: bool = True
+
+    def upstream(self, q, v):
+        """A gradient for the output, if there is a backward pass."""
+        return gaussian(*q.shape[:3], v.shape[3], dtype=q.dtype, seed=9).to(q.device) if self.has_backward else None
 
     def bind(self, q, k, **options):
         return partial(self.pattern(q, k)[0], precision=self.precision, **options)
@@ -50,6 +60,7 @@ ENTRY_POINTS = {
     "int8": EntryPoint(dense, "int8", "int8"),
     "blocks": EntryPoint(blocks, "int8", "int8"),
     "selected": EntryPoint(selected, "exact", "exact"),
+    "sparse": EntryPoint(sparse, "int8", "sparse", has_backward=False),
 }
 
 
@@ -63,20 +74,18 @@ def gaussian_qkv(batch, heads, queries, keys, size=128, dtype=torch.bfloat16):
 
 
 def both_passes(attend, inputs, upstream):
-    """The output, then the gradients of q, k and v."""
+    """The output, then the gradients of q, k and v if there is an `upstream` one."""
+    if upstream is None:
+        return (attend(*inputs),)
     leaves = [x.detach().requires_grad_() for x in inputs]
     out = attend(*leaves)
     return out.detach(), *torch.autograd.grad(out, leaves, upstream)
 
 
-def upstream_for(q, v):
-    return gaussian(*q.shape[:3], v.shape[3], dtype=q.dtype, seed=9).to(q.device)
-
-
 def assert_served(entry):
     ran = clearattn.report()
     assert not ran.fallbacks and any(route.startswith(entry.route) for route in ran.routes), ran
-    assert ran.routes["backward (16-bit)"], ran
+    assert ran.routes["backward (16-bit)"] or not entry.has_backward, ran
 
 
 def check(entry, q, k, v, *, last_head_only=False, compared="oqkv", fallback=None, **options):
@@ -85,7 +94,7 @@ def check(entry, q, k, v, *, last_head_only=False, compared="oqkv", fallback=Non
     `compared` names the results that are not zero by definition, and so have a relative error.
     """
     part = (slice(-1, None),) * 2 if last_head_only else ...
-    before, upstream = [x[part].clone() for x in (q, k, v)], upstream_for(q, v)
+    before, upstream = [x[part].clone() for x in (q, k, v)], entry.upstream(q, v)
     clearattn.report(reset=True)
     results = both_passes(entry.bind(q, k, **options), (q, k, v), upstream)
     if fallback:
@@ -96,8 +105,8 @@ def check(entry, q, k, v, *, last_head_only=False, compared="oqkv", fallback=Non
     assert all(torch.equal(was, x[part]) for was, x in zip(before, (q, k, v), strict=True)), "an input changed"
 
     define = partial(reference_attention, attn_mask=entry.pattern(q, k)[1](), **options)
-    expected = both_passes(define, [x.double() for x in before], upstream[part].double())
-    for name, found, wanted in zip("oqkv", results, expected, strict=True):
+    expected = both_passes(define, [x.double() for x in before], None if upstream is None else upstream[part].double())
+    for name, found, wanted in zip("oqkv"[: len(results)], results, expected, strict=True):
         assert (found.dtype, found.device) == (q.dtype, q.device) and found.isfinite().all(), name
         error = head_errors(found[part], wanted).max().item()
         bound = (ERROR_BOUNDS if name == "o" else GRADIENT_BOUNDS)[entry.precision]

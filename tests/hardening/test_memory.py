@@ -9,7 +9,7 @@ import torch
 from clearattn.kernels import launch
 from clearattn.ops.precision import ERROR_BOUNDS
 from clearattn.ops.reference import head_errors, reference_attention
-from entry_points import assert_served, both_passes, check, gaussian, gaussian_qkv, upstream_for
+from entry_points import assert_served, both_passes, check, gaussian, gaussian_qkv
 from harness import DEVICE
 
 pytestmark = pytest.mark.gpu
@@ -43,33 +43,36 @@ def room_for(size):
 
 def test_1000_lengths_leave_memory_flat_and_compile_few_kernels(entry):
     inputs, rng = gaussian_qkv(1, 2, 3000, 3000), random.Random(0)
-    upstream, compiled_at_first = upstream_for(*inputs[::2]), len(launch.loaded_kernels)
+    upstream, compiled_at_first = entry.upstream(*inputs[::2]), len(launch.loaded_kernels)
 
     def run(calls):
         for _ in range(calls):
             queries, keys = rng.randint(200, 3000), rng.randint(200, 3000)
             q, k, v = (x[:, :, :tokens] for x, tokens in zip(inputs, (queries, keys, keys), strict=True))
-            both_passes(entry.bind(q, k), (q, k, v), upstream[:, :, :queries])
+            both_passes(entry.bind(q, k), (q, k, v), None if upstream is None else upstream[:, :, :queries])
 
     run(100)
     held = torch.cuda.memory_allocated()
     run(900)
     assert_served(entry)
     assert torch.cuda.memory_allocated() <= held
-    assert len(launch.loaded_kernels) - compiled_at_first <= 30
+    assert len(launch.loaded_kernels) - compiled_at_first <= (30 if entry.has_backward else 50)
 
 
 @pytest.mark.parametrize("with_backward", [False, True], ids=["forward", "backward"])
 def test_memory_is_linear_in_length(entry, with_backward):
+    if with_backward and not entry.has_backward:
+        pytest.skip("it has no backward pass")
+
     def peak_in_q(tokens):
         q, k, v = gaussian_qkv(1, 24, tokens, tokens)
-        attend, upstream = entry.bind(q, k), upstream_for(q, v)
+        attend, upstream = entry.bind(q, k), entry.upstream(q, v)
         run = (lambda: both_passes(attend, (q, k, v), upstream)) if with_backward else (lambda: attend(q, k, v))
         return peak_bytes(run) / q.nbytes
 
     short, long = peak_in_q(4608), peak_in_q(46080)
     assert clearattn.report().calls and not clearattn.report().fallbacks
-    assert long <= 1.1 * short and long <= (8 if with_backward else 3)
+    assert long <= 1.1 * short and long <= (8 if with_backward or entry.route == "sparse" else 3)
 
 
 @pytest.mark.parametrize("precision", ["exact", "int8"])
@@ -90,7 +93,7 @@ def test_grouped_heads_with_a_float_mask_store_no_scores(precision):
 def test_running_out_raises_torchs_error_and_the_next_call_works(entry, room_in_q):
     """The room runs out at the output, at the scratch memory, or at the gradients."""
     q, k, v = gaussian_qkv(16, 24, 1024, 1024)
-    expected, attend, upstream = check(entry, q, k, v, last_head_only=True), entry.bind(q, k), upstream_for(q, v)
+    expected, attend, upstream = check(entry, q, k, v, last_head_only=True), entry.bind(q, k), entry.upstream(q, v)
     with room_for(room_in_q * q.nbytes), pytest.raises(torch.OutOfMemoryError):
         both_passes(attend, (q, k, v), upstream)
     results = both_passes(attend, (q, k, v), upstream)

@@ -37,6 +37,14 @@ def test_fused_views_past_32_bits(entry):
     check(entry, *fused_views(200_064))
 
 
+@pytest.mark.parametrize("regroup", [False, True])
+def test_a_call_that_skips_keys_gives_the_same_on_such_views_as_on_copies(regroup):
+    views = fused_views(200_064)
+    attend = ENTRY_POINTS["sparse"].bind(*views[:2], density=0.2, regroup=regroup)
+    assert torch.equal(attend(*views), attend(*(x.contiguous() for x in views)))
+    assert clearattn.report().density < 0.25
+
+
 @pytest.mark.parametrize("precision", ["auto", "fast"])
 def test_torchs_kernel_is_not_chosen_for_such_views(precision):
     q, k, v = fused_views(109_000)

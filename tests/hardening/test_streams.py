@@ -3,7 +3,7 @@
 import clearattn
 import pytest
 import torch
-from entry_points import ON_GPU, assert_served, both_passes, check, gaussian, gaussian_qkv, upstream_for
+from entry_points import ON_GPU, assert_served, both_passes, check, gaussian, gaussian_qkv
 from harness import DEVICE
 
 
@@ -14,7 +14,7 @@ def assert_equal(results, expected):
 @pytest.mark.gpu
 def test_a_side_stream_that_is_still_making_the_inputs(entry):
     q, k, v = gaussian_qkv(1, 4, 1024, 1024)
-    expected, attend, upstream = check(entry, q, k, v), entry.bind(q, k), upstream_for(q, v)
+    expected, attend, upstream = check(entry, q, k, v), entry.bind(q, k), entry.upstream(q, v)
     late = [torch.full_like(x, torch.nan) for x in (q, k, v)]
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -28,7 +28,7 @@ def test_a_side_stream_that_is_still_making_the_inputs(entry):
 @pytest.mark.gpu
 def test_a_cuda_graph_replays_on_new_values(entry):
     q, k, v = gaussian_qkv(1, 4, 1024, 1024)
-    attend, upstream = entry.bind(q, k), upstream_for(q, v)
+    attend, upstream = entry.bind(q, k), entry.upstream(q, v)
     both_passes(attend, (q, k, v), upstream)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -49,7 +49,7 @@ def test_tensors_on_a_gpu_that_is_not_the_current_one(entry):
 def test_a_full_graph_holds_both_passes(entry):
     torch.compiler.reset()
     q, k, v = gaussian_qkv(1, 1, 256 if ON_GPU else 10, 150)
-    attend, upstream = entry.bind(q, k), upstream_for(q, v)
+    attend, upstream = entry.bind(q, k), entry.upstream(q, v)
     results = both_passes(torch.compile(attend, fullgraph=True, backend="aot_eager"), (q, k, v), upstream)
     assert_served(entry)
     assert_equal(results, both_passes(attend, (q, k, v), upstream))

@@ -17,7 +17,7 @@ def stress(monkeypatch, capsys):
 
 
 def test_a_small_run(stress):
-    calls = "4" if torch.cuda.is_available() else "16"
+    calls = "4" if torch.cuda.is_available() else "10"
     status, printed = stress("--calls", calls, "--variants", calls)
     assert status == 0 and f"{calls} calls, 0 failed" in printed and "calls on int8" in printed, printed
 

@@ -20,8 +20,8 @@ def test_sums_past_the_range_of_float16(entry, dtype, keys, value):
 def test_a_zero_channel_stays_zero(entry):
     q, k, v = make_qkv(1, 1, QUERIES, 256, 128)
     q[..., 3] = k[..., 4] = v[..., 5] = 0
-    out, dq, dk, _ = check(entry, q, k, v)
-    assert not (out[..., 5].any() or dq[..., 4].any() or dk[..., 3].any())
+    for result, channel in zip(check(entry, q, k, v), (5, 4, 3), strict=False):  # of the output, dQ and dK
+        assert not result[..., channel].any()
 
 
 @pytest.mark.parametrize(

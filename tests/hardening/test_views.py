@@ -19,6 +19,8 @@ def test_ragged_lengths_with_nan_just_past_them(entry, queries, keys):
 
 
 def test_causal_is_aligned_top_left_when_keys_are_cached(entry):
+    if entry.route == "sparse":
+        pytest.skip("it has no causal form")
     shape = (1, 2, 1560, 4680) if ON_GPU else (1, 1, 20, 60)
     check(entry, *make_qkv(*shape, 128, layout="NHD"), is_causal=True)
 
@@ -27,7 +29,7 @@ def test_views_at_odd_offsets(entry):
     check(entry, *map(at_offset, gaussian_qkv(1, 1 + ON_GPU, QUERIES, 150), (1, 2, 3)))
 
 
-@pytest.mark.parametrize("name", ["blocks", "selected"])
+@pytest.mark.parametrize("name", ["blocks", "selected", "sparse"])
 @pytest.mark.parametrize("size", [72, 256])
 def test_head_sizes(name, size):
     check(ENTRY_POINTS[name], *make_qkv(1, 1 + ON_GPU, QUERIES, 150, size))

@@ -29,7 +29,7 @@ from clearattn.ops.support import find_gpu
 from stress_calls import Dice, Variant, draw_call, draw_variant
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-# Gradients that cancel to nothing have no relative error, so theirs is measured against this share of dV's size.
+# Gradients that cancel to nothing have no relative error, so theirs is measured against this share of a usual size.
 GRADIENT_FLOOR = 1e-3
 # Between them these launch every kernel: (variant, (batch, heads, key heads, queries, keys)).
 ONCE = [
@@ -43,6 +43,8 @@ ONCE = [
     (Variant("varlen", banded=True, backward=True), (1, 2, 2, 150, 300)),
     (Variant("block", backward=True), (1, 2, 2, 150, 200)),
     (Variant("selected", banded=True, backward=True), (1, 4, 1, 75, 75)),
+    (Variant("sparse", "int8"), (1, 2, 2, 700, 700)),
+    (Variant("sparse", "exact", mask="keys"), (2, 2, 1, 300, 700)),
 ]
 
 
@@ -67,7 +69,9 @@ def relative_errors(variant, found, wanted):
             continue
         distance, size = (x.flatten(2).norm(dim=2) for x in (ours - exact, exact))
         if name != "out":
-            size = size.clamp(min=GRADIENT_FLOOR * expected["dv"].flatten(2).norm(dim=2).max())
+            # All but dV are in proportion to the values.
+            values = 1 if name == "dv" else expected["out"].square().mean(3).sqrt().max()
+            size = size.clamp(min=GRADIENT_FLOOR * values * expected["dv"].flatten(2).norm(dim=2).max())
         errors = torch.where(distance == 0, 0, distance / size) - underflow_errors(exact, ours.dtype)
         yield name, errors.max(), (ERROR_BOUNDS if name == "out" else GRADIENT_BOUNDS)[variant.precision]
 
@@ -153,9 +157,11 @@ def launched_kernels():
 
 
 def unlaunched_kernels(totals):
-    from clearattn.kernels import sequence
+    from clearattn.kernels import sequence, sparse_sequence
 
-    kernels = [name for name, member in vars(sequence).items() if hasattr(member, "arg_names")]
+    kernels = [
+        name for name, member in (vars(sequence) | vars(sparse_sequence)).items() if hasattr(member, "arg_names")
+    ]
     return [name for name in kernels if f"compiled forms of {name}" not in totals]
 
 

@@ -10,7 +10,7 @@ import clearattn
 import torch
 from clearattn.ops.reference import attention_by_definition
 
-ENTRY_POINTS = ("attention", "varlen", "attention", "block", "attention", "selected", "attention")
+ENTRY_POINTS = ("attention", "varlen", "attention", "block", "attention", "selected", "sparse")
 PRECISIONS = ("auto", "int8", "exact", "fast", "fp8")
 # The least and most queries, then keys. Each range keeps to one or two kernels of a route.
 LENGTHS = {
@@ -42,6 +42,7 @@ class Variant:
     misaligned: bool = False
     negative_scale: bool = False
     block: tuple[int, int] = (64, 64)
+    regroup: bool = True
     backward: bool = False
 
     def __str__(self):
@@ -65,6 +66,8 @@ def draw_variant(number):
     head_size = rng.choice((128, 64) if is_plain else (128, 128, 128, 64, 64, 64, 32, 40, 72, 80, 96, 160, 256))
     lengths = rng.choice(("medium",) * 4 + (("short", "prompt", "long") if entry == "attention" else ()))
     mask = rng.choice(("keys", "keys", "rows")) if sometimes(0.6, "attention") else ""
+    if entry == "sparse":
+        mask, lengths = rng.choice(("", "keys")), rng.choice(("medium", "long"))
     return Variant(
         entry=entry,
         precision=precision,
@@ -75,14 +78,15 @@ def draw_variant(number):
         mask=mask,
         additive=sometimes(0.4) and bool(mask),
         aligned_mask=sometimes(0.5) and mask == "rows",
-        banded=sometimes(0.3),
-        kv_lens=sometimes(0.25, "attention", "block"),
+        banded=sometimes(0.3) and entry != "sparse",
+        kv_lens=sometimes(0.25, "attention", "block", "sparse"),
         q_lens=sometimes(0.15, "attention"),
-        with_lse=sometimes(0.15),
+        with_lse=sometimes(0.15) and entry != "sparse",
         misaligned=sometimes(0.15),
         negative_scale=sometimes(0.05),
         block=rng.choice(((16, 16), (64, 64), (128, 128), (128, 64), (48, 32))),
-        backward=number % 3 == 0,
+        regroup=not sometimes(0.3, "sparse"),
+        backward=number % 3 == 0 and entry != "sparse",
     )
 
 
@@ -149,6 +153,7 @@ def draw_values(variant, dice, sharpness, batch, heads, key_heads, queries, keys
 
 def draw_mask(variant, dice, batch, heads, queries, keys):
     shape = dice.choice((1, batch)), dice.choice((1, 1, heads)), queries if variant.mask == "rows" else 1, keys
+    shape = (shape[0], 1, 1, keys) if variant.entry == "sparse" else shape
     position = torch.arange(keys, device=dice.device)
     first, end = (dice.whole_numbers([dice.randint(0, keys) for _ in range(shape[0])]).view(-1, 1, 1, 1) for _ in "fe")
     padding = dice.choice((position >= first, position < end, (position < first) | (position >= end), position >= 0))
@@ -206,10 +211,25 @@ def selected_call(variant, dice, batch, heads, key_heads, queries, keys):
     return attend, mask.repeat_interleave(heads // key_heads, 1)
 
 
+def sparse_call(variant, dice, keys, v):
+    """The answer is known if no key is skipped, or else if all values are nearly the same. Gives such values too."""
+    density = dice.choice((0.999999, dice.uniform(0.02, 0.9)))
+    if density < 0.999:
+        v = (dice.gaussian(*v.shape[:2], 1, v.shape[3]) + 0.001 * dice.gaussian(*v.shape)).to(v.dtype)
+    options = {"density": density, "regroup": variant.regroup, "conditioning_queries": []}
+    options["conditioning"] = dice.choice((None, slice(dice.randint(0, keys // 3)), slice(keys - keys // 7, None)))
+
+    def attend(*inputs, return_lse, **others):
+        return clearattn.sparse_attention(*inputs, **options, **others)
+
+    return attend, v
+
+
 def draw_shape(variant, dice):
     """Batch items, heads, key heads, queries and keys."""
     lengths = LENGTHS[variant.lengths if dice.device.type == "cuda" else "interpreted"]
     queries, keys = dice.length(*lengths[:2]), dice.length(*lengths[2:])
+    keys += 256 * (variant.entry == "sparse")  # or there would be little to skip
     keys = queries if lengths[2] <= queries <= lengths[3] and dice.random() < 0.3 else keys
     if variant.mask == "rows":
         keys = keys + -keys % 16 if variant.aligned_mask else keys - (keys % 16 == 0)
@@ -230,6 +250,7 @@ def draw_call(variant, dice, shape=None):
     for name, most in (("kv_lens", keys), ("q_lens", queries)):
         if getattr(variant, name):
             shared[name] = dice.whole_numbers([dice.choice((most, dice.randint(0, most))) for _ in range(batch)])
+    q, k, v = draw_values(variant, dice, 16 if is_tight else dice.choice((1, 1, 1, 0.1, 8)), *shape)
     if variant.entry == "varlen":
         function, mask = packed_call(dice, queries, keys, band)
     else:
@@ -240,9 +261,8 @@ def draw_call(variant, dice, shape=None):
             function, mask = selected_call(variant, dice, *shape)
         else:
             mask = draw_mask(variant, dice, batch, heads, queries, keys) if variant.mask else None
-            function = clearattn.attention if variant.additive else partial(clearattn.attention, attn_mask=mask)
-
-    q, k, v = draw_values(variant, dice, 16 if is_tight else dice.choice((1, 1, 1, 0.1, 8)), *shape)
+            function, v = sparse_call(variant, dice, keys, v) if variant.entry == "sparse" else (clearattn.attention, v)
+            function = function if variant.additive else partial(function, attn_mask=mask)
     if mask is not None:
         visible = (mask > -torch.inf if variant.additive else mask).expand(batch, heads, -1, -1).any(2)
         hidden = ~visible.unflatten(1, (key_heads, -1)).any(2)[..., None]
