@@ -22,6 +22,10 @@ def backward_settings(base: Config, gpu: Gpu, queries: int, keys: int) -> Config
         block_m, block_n, row_step, warps, stages = (64, 32, 32, 8, 2) if gpu.is_roomy else (32, 32, 16, 4, 1)
     elif gpu.capability == 90 and width <= 64 and not (base.mask or base.selected):
         block_m, block_n, row_step, warps, stages, parts = 128, 128, 64, 8, 3, 2
+    elif (
+        gpu.capability == 90 and width == 128 and not base.selected and (base.block_rows > 1 or not base.mask_has_rows)
+    ):
+        block_m, block_n, row_step, warps, stages = 128, 64, 64, 8, 3
     elif gpu.capability == 90:
         block_m, block_n, row_step, warps, stages = 64, 64, 64, 4, 2
     elif gpu.is_amd:
@@ -43,9 +47,9 @@ def backward_settings(base: Config, gpu: Gpu, queries: int, keys: int) -> Config
 def key_settings(main: Config, gpu: Gpu) -> Config:
     """For the kernels that hold a tile of keys: as many warps as its two gradients need registers."""
     warps = min(8, padded(main.block_n * (main.block_d + main.block_v) // 4096, max(1, main.block_n // 16)))
-    return replace(
-        main, warps=warps, block_m=16, tile_parts=1, score_parts=1, with_lse=False, negative_scale=False, registers=None
-    )
+    stages = main.stages if warps == 8 else min(main.stages, 2)  # so that two programs of 4 warps share a processor
+    unread = {"block_m": 16, "tile_parts": 1, "score_parts": 1, "with_lse": False, "negative_scale": False}
+    return replace(main, warps=warps, stages=stages, registers=None, **unread)
 
 
 def count_tile_shares(config: Config, gpu: Gpu, busy_tiles: int, queries: int) -> int:

@@ -222,14 +222,31 @@ def piece_steps(
 
 
 @gluon.jit
-def weigh_summaries(logits: gl.tensor, pointer: gl.tensor, columns: gl.tensor) -> gl.tensor:
-    """As in `skipping.py`, but in predicates: there are no registers left for a bias to each column."""
-    grid: gl.constexpr = columns.reshape(16, 8).type.layout
-    words = gl.load(pointer + gl.arange(0, 8, gl.SliceLayout(0, grid)))
-    words, bits = gl.broadcast(words[None, :], (1 << 2 * gl.arange(0, 16, gl.SliceLayout(1, grid)))[:, None])
+def column_words(
+    buffers: Buffers,
+    sizes: Sizes,
+    at: Head,
+    first_row: gl.tensor,
+    tile: gl.tensor,
+    columns: gl.tensor,
+    C: gl.constexpr,
+) -> gl.tensor:
+    """A tile's words as `skipping.py` lays them out. A key that is no summary gets one bit, if it is visible."""
+    places = gl.arange(0, 8, gl.SliceLayout(0, columns.reshape(16, 8).type.layout))
+    visible = gl.minimum((at.k_len - tile * C.block_n + 7 - places) >> 3, 16)
+    words = gl.where(visible > 0, 0x55555555 >> (32 - 2 * visible), 0)
+    pointers = skipped_words(buffers, sizes, at, first_row, C) + tile * 8 + places
+    return gl.load(pointers, tile * C.block_n < sizes.summaries, words)
+
+
+@gluon.jit
+def weigh_columns(logits: gl.tensor, words: gl.tensor, columns: gl.tensor) -> gl.tensor:
+    """As `weigh_summaries`, but in predicates: there are no registers left for a bias to each column."""
+    bits = 1 << 2 * gl.arange(0, 16, gl.SliceLayout(1, words.type.layout.parent))
+    words, bits = gl.broadcast(words[None, :], bits[:, None])
     words = gl.convert_layout(words.reshape(128), columns.type.layout, True)[None, :]
     bits = gl.convert_layout(bits.reshape(128), columns.type.layout, True)[None, :]
-    operands = [logits + 5.0, (words | words >> 1) & bits, words & words >> 1 & bits]
+    operands = [logits, (words | words >> 1) & bits, words & words >> 1 & bits]
     return gl.inline_asm_elementwise(HIDE_OR_DOUBLE, "=f,f,r,r", operands, gl.float32, True, 1)
 
 
@@ -249,7 +266,7 @@ def add_tile(
     KIND: gl.constexpr,
     C: gl.constexpr,
 ) -> Sums8:
-    """The `index`-th "full" or "partial" tile. A sparse call's first partial tiles are "summaries"."""
+    """The `index`-th "full" or "partial" tile. A sparse call's partial tiles are "weighted" unless a bias applies."""
     score_layout: gl.constexpr = accumulator_layout(C.block_n, 8)
     value_layout: gl.constexpr = sums.weighted.type.layout
     JOINED: gl.constexpr = C.piece > 0 and KIND == "full"
@@ -260,6 +277,8 @@ def add_tile(
         tile = scheduled_tile(schedule, index, KIND != "full", C)
         scales = buffers.tile_scales + 2 * (at.k_slot + tile)
         k_step = gl.load(scales)
+    if KIND == "weighted":
+        words = column_words(buffers, sizes, at, first_row, tile, columns, C)
     v_step = gl.load(scales + 1) if C.pv == "fp8" else sums.v_step
     step = first_step + index
     stage = step % C.stages
@@ -275,9 +294,9 @@ def add_tile(
         scores, _ = masked_logits(
             buffers, sizes, at, rows[:, None], keys[None, :], scores.to(gl.float32), gain[:, None], C
         )
-    elif KIND == "summaries":
-        words = skipped_words(buffers, sizes, at, first_row, C) + tile * 8
-        scores = weigh_summaries(scores.to(gl.float32) * gain[:, None], words, columns)
+    elif KIND == "weighted":
+        logits = scores.to(gl.float32) * gain[:, None] + gl.where(index < schedule.first_full, 5.0, 0.0)
+        scores = weigh_columns(logits, words, columns)
     elif JOINED:
         scores = scores.to(gl.float32) * (q_gain[:, None] * k_steps[None, :])
     if KIND != "full" or JOINED:
@@ -340,13 +359,18 @@ def attend_rows(
     for index in range(schedule.full):
         sums = add_tile(buffers, sizes, shared, at, first_row, schedule, index, step, gain, sums, GROUP, "full", C)
     step += schedule.full
+    weighted = 0
     if C.piece > 0:
-        for index in range(schedule.first_full):
+        weighted = schedule.first_full if C.additive else schedule.partial
+        for index in range(weighted):
             sums = add_tile(
-                buffers, sizes, shared, at, first_row, schedule, index, step, gain, sums, GROUP, "summaries", C
+                buffers, sizes, shared, at, first_row, schedule, index, step, gain, sums, GROUP, "weighted", C
             )
-    for index in range(schedule.first_full if C.piece > 0 else 0, schedule.partial):
-        sums = add_tile(buffers, sizes, shared, at, first_row, schedule, index, step, gain, sums, GROUP, "partial", C)
+    if C.piece == 0 or C.additive:
+        for index in range(weighted, schedule.partial):
+            sums = add_tile(
+                buffers, sizes, shared, at, first_row, schedule, index, step, gain, sums, GROUP, "partial", C
+            )
 
     share = 1 / sums.total
     if C.pv == "fp8":

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import torch
 
@@ -13,6 +14,8 @@ from .selection import selected_blocks
 
 # Not `torch.nn.functional`'s: users replace that one with ours.
 torch_attention = torch.ops.aten.scaled_dot_product_attention
+# torch's fused kernels put batch items and heads on axes of the launch grid that end here.
+GRID_LIMIT = 65_535
 
 
 def fastest_torch_attention(problem: Problem, gpu: Gpu) -> Callable[..., torch.Tensor]:
@@ -31,6 +34,15 @@ def safe_view(x: torch.Tensor) -> torch.Tensor:
     if x.storage_offset() * x.element_size() % 16 or (span(x) >= 2**31 and not x.is_contiguous()):
         return x.clone(memory_format=torch.contiguous_format)
     return x
+
+
+def attend_in_parts(*tensors: torch.Tensor, **options: Any) -> torch.Tensor:
+    """torch's attention on q, k, v and perhaps a bias, for any number of batch items and heads."""
+    for axis, size in enumerate(tensors[0].shape[:2]):
+        if size > GRID_LIMIT:
+            parts = (x.expand(*tensors[0].shape[:2], -1, -1).split(GRID_LIMIT, axis) for x in tensors)
+            return torch.cat([attend_in_parts(*part, **options) for part in zip(*parts, strict=True)], axis)
+    return torch_attention(*tensors, **options)
 
 
 def attend_batch(problem: Problem) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -54,7 +66,7 @@ def attend_batch(problem: Problem) -> tuple[torch.Tensor, torch.Tensor | None]:
     is_plain = mask is None and q_lens is None and kv_lens is None and options.left is None and not options.right
     if is_plain and options.scale > 0:  # torch scales the -inf of its own causal mask
         seen = q.shape[2] if options.right == 0 else None
-        return torch_attention(
+        return attend_in_parts(
             q, k[:, :, :seen], v[:, :, :seen], is_causal=options.right == 0, scale=options.scale
         ), None
     bias = key_bias(q, k, slice(None), mask, False, kv_lens, q_lens, window, wide)
@@ -62,7 +74,7 @@ def attend_batch(problem: Problem) -> tuple[torch.Tensor, torch.Tensor | None]:
     unused, empty = hidden.all(-2)[..., None], hidden.all(-1, keepdim=True)
     bias = bias.clamp(min=torch.finfo(q.dtype).min).to(q.dtype).masked_fill(hidden & ~empty, -torch.inf)
     q, k, v = q.masked_fill(empty, 0), k.masked_fill(unused, 0), v.masked_fill(unused, 0)
-    return torch_attention(q, k, v, bias, scale=options.scale).masked_fill(empty, 0), None
+    return attend_in_parts(q, k, v, bias, scale=options.scale).masked_fill(empty, 0), None
 
 
 def attend_blocks(problem: Problem) -> tuple[torch.Tensor, torch.Tensor | None]:

@@ -11,6 +11,7 @@ from ..kernels.backward_settings import backward_settings, count_tile_shares
 from ..kernels.settings import Gpu
 from ..kernels.workspace import ceil_div
 from .choice import LONGEST_PROMPT, choose_kernel
+from .fallback import GRID_LIMIT
 from .precision import ERROR_BOUNDS, GRADIENT_BOUNDS
 from .problem import Problem, output_geometry, span
 from .report import Shape
@@ -69,7 +70,7 @@ def torch_is_safe(problem: Problem, base: Config) -> bool:
     q, k, v, *_ = problem
     is_plain = base.aligned and not (base.can_have_empty_rows or base.with_lse) and problem.options.scale > 0
     is_regular = k.shape[1] == q.shape[1] and base.head_size == base.value_size and base.head_size % 8 == 0
-    fits = max(q.shape[:2]) < 2**16 and not any(is_broadcast(x) or span(x) >= 2**31 for x in (q, k, v))
+    fits = max(q.shape[:2]) <= GRID_LIMIT and not any(is_broadcast(x) or span(x) >= 2**31 for x in (q, k, v))
     return is_plain and is_regular and fits and not q.is_cpu  # the interpreter is there to run our kernels
 
 

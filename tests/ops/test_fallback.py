@@ -1,13 +1,15 @@
 """What the kernels cannot serve goes to torch: counted, explained, and with the same promises."""
 
 import logging
+from functools import partial
 
 import clearattn
 import pytest
 import torch
 import torch.nn.functional as F
+from clearattn.ops import fallback
 from clearattn.ops.reference import attention_by_definition, head_errors, reference_attention
-from harness import DEVICE, make_qkv
+from harness import DEVICE, gradients, make_qkv
 
 KEYS = torch.arange(12, device=DEVICE)
 SHOWN = (KEYS > 1) & (KEYS < 9)
@@ -107,6 +109,38 @@ def test_views_at_odd_offsets():
     torch.testing.assert_close(out, reference_attention(q, k, v).float())
 
 
+@pytest.mark.parametrize("options", [{}, HIDING["boolean"], HIDING["lengths"]], ids=["plain", "mask", "lengths"])
+def test_more_heads_than_torchs_grid_holds(options, monkeypatch):
+    shapes = []
+
+    def attend(q, *rest, **options):
+        shapes.append(q.shape[:2])
+        return F.scaled_dot_product_attention(q, *rest, **options)
+
+    monkeypatch.setattr(fallback, "GRID_LIMIT", 1)
+    monkeypatch.setattr(fallback, "torch_attention", attend)
+    out = clearattn.attention(*float32_qkv(), **options)
+    assert shapes == [(1, 1)] * 8 and head_errors(out, reference_attention(*float32_qkv(), **options)).max() < 1e-5
+
+
+@pytest.mark.parametrize("selected", [False, True], ids=["blocks", "selected"])
+def test_blocks_keep_their_meaning(selected, monkeypatch):
+    monkeypatch.setattr(fallback, "CHUNK_SCORES", 1000)
+    inputs = make_qkv(1, 2, 40, 40, 16, kv_heads=1, dtype=torch.float32)
+    tokens = torch.arange(40, device=DEVICE)
+    blocks = tokens // 16
+    if selected:
+        indices = torch.stack([blocks, blocks, blocks - 9, blocks + 1], 1)[None, None]
+        attend = partial(clearattn.selected_attention, block_indices=indices, block_size=16)
+    else:
+        diagonal = torch.eye(3, dtype=torch.bool, device=DEVICE)
+        attend = partial(clearattn.block_attention, block_mask=diagonal, block_size=16, is_causal=True)
+    define = partial(reference_attention, attn_mask=blocks[:, None] == blocks, is_causal=True)
+    torch.testing.assert_close(attend(*inputs), define(*inputs).float())
+    torch.testing.assert_close(gradients(attend, inputs), gradients(define, inputs), rtol=1e-3, atol=1e-4)
+    assert_fell_back("float32", calls=2)
+
+
 def test_packed_sequences_stay_apart():
     q, k, v = (x[:1] for x in float32_qkv())
     k[:, :, 10:] = v[:, :, 10:] = torch.nan
@@ -121,13 +155,13 @@ def test_packed_sequences_stay_apart():
 
 @pytest.mark.parametrize("masking", ["none", "causal", "boolean", "learned bias"])
 def test_gradients_match_torchs(masking):
-    inputs = [x.contiguous().requires_grad_() for x in make_qkv(2, 4, 9, 12, 64, kv_heads=2, dtype=torch.float16)]
+    inputs = [x.contiguous().requires_grad_() for x in make_qkv(2, 4, 9, 12, 64, kv_heads=2, dtype=torch.float32)]
     options = {"none": {}, "causal": {"is_causal": True}, "boolean": {"attn_mask": SHOWN[None]}}.get(masking)
     if options is None:
-        inputs.append(torch.randn(4, 9, 12, dtype=torch.float16, device=DEVICE, requires_grad=True))
+        inputs.append(torch.randn(4, 9, 12, device=DEVICE, requires_grad=True))
     weights = torch.randn(2, 4, 9, 64, device=DEVICE)
     out = clearattn.attention(*inputs, **options or {})
-    assert_fell_back("gradients")
+    assert_fell_back("float32")
     wide = [x.detach().double().requires_grad_() for x in inputs]
     stock = F.scaled_dot_product_attention(*wide, enable_gqa=True, **options or {})
     gradients = torch.autograd.grad((out * weights).sum(), inputs)
@@ -141,18 +175,26 @@ def test_hidden_keys_do_not_reach_the_gradients(return_lse):
     k[:, :, 9:] = v[:, :, 9:] = torch.nan
     inputs = [x.contiguous().requires_grad_() for x in (q, k, v)]
     result = clearattn.attention(*inputs, kv_lens=[9, 0], return_lse=return_lse)
-    assert_fell_back("gradients")
+    assert_fell_back("float32")
     gradients = torch.autograd.grad((result[0] if return_lse else result).sum(), inputs)
     assert all(gradient[0].any() and gradient.isfinite().all() and not gradient[1].any() for gradient in gradients)
 
 
-def test_the_same_tensors_use_the_kernels_only_while_gradients_are_off():
+def test_a_call_without_gradients_does_not_hide_them_from_the_next():
     q, k, v = (x.contiguous().requires_grad_() for x in make_qkv(1, 1, 9, 12, 64))
     with torch.no_grad():
         clearattn.attention(q, k, v)
     assert clearattn.report(reset=True).calls.total() == 1
     assert clearattn.attention(q, k, v).requires_grad
-    assert_fell_back("gradients")
+
+
+def test_torch_func_gets_torchs_gradients():
+    q, k, v = make_qkv(1, 1, 9, 12, 64, dtype=torch.float16)
+    clearattn.attention(q, k, v)
+    clearattn.report(reset=True)
+    found = torch.func.grad(lambda q: clearattn.attention(q, k, v).sum())(q)
+    assert_fell_back("torch.func")
+    assert head_errors(found, torch.func.grad(lambda q: reference_attention(q, k, v).sum())(q.double())).max() < 0.01
 
 
 def test_autocast_brings_float32_to_the_kernels():

@@ -1,5 +1,7 @@
 """A family of kernels that fails on this GPU, loudly or silently, is never used for a caller's tensors."""
 
+from functools import partial
+
 import clearattn
 import pytest
 import torch
@@ -7,9 +9,9 @@ from clearattn.kernels import pipeline
 from clearattn.kernels.arguments import Buffers
 from clearattn.kernels.settings import Gpu
 from clearattn.ops import dispatch, support
-from clearattn.ops.precision import ERROR_BOUNDS
+from clearattn.ops.precision import ERROR_BOUNDS, GRADIENT_BOUNDS
 from clearattn.ops.reference import head_errors, reference_attention
-from harness import DEVICE, make_qkv
+from harness import DEVICE, gradients, make_qkv
 
 OUT = Buffers._fields.index("out")
 
@@ -19,15 +21,19 @@ def does_not_compile():
 
 
 def does_not_launch():
-    return lambda tensors, layer: does_not_compile()
+    return lambda *arguments: does_not_compile()
 
 
 def writes_wrong_numbers():
-    return lambda tensors, layer: tensors[OUT].fill_(0.01)
+    def run(tensors, layer, extra=None):
+        for result in (extra.dq, extra.dk, extra.dv) if extra else [tensors[OUT]]:
+            result.fill_(0.01)
+
+    return run
 
 
 def writes_nothing():
-    return lambda tensors, layer: None
+    return lambda *arguments: None
 
 
 FAULTS = {
@@ -114,6 +120,25 @@ def test_a_broken_hopper_kernel_selects_the_portable_one(break_kernels, fault, m
     (route,) = attend("int8").routes
     assert attempts and route.startswith("int8") and "portable" in route
     assert FAULTS[fault] in caplog.text
+
+
+@pytest.mark.parametrize("fault", [does_not_compile, writes_wrong_numbers])
+def test_a_broken_backward_pass_gives_torchs_gradients(break_kernels, fault):
+    break_kernels(lambda config: config.row_step, fault)
+    inputs = [*make_qkv(1, 1, 40, 70, 64), torch.zeros(1, 1, 40, 70, device=DEVICE)]
+    found = gradients(partial(clearattn.attention, precision="exact"), inputs)
+    (reason,) = clearattn.report().fallbacks
+    assert FAULTS[fault] in reason and clearattn.report().calls.total() == 1
+    for ours, wanted in zip(found, gradients(reference_attention, [x.double() for x in inputs]), strict=True):
+        assert head_errors(ours, wanted).max() <= GRADIENT_BOUNDS["exact"]
+
+
+def test_broken_sparse_kernels_leave_the_call_dense(break_kernels, caplog):
+    break_kernels(lambda config: config.piece and not config.planning, writes_wrong_numbers)
+    q, k, v = make_qkv(1, 1, 40, 300, 64)
+    out = clearattn.sparse_attention(q, k, v, precision="exact", regroup=False)
+    assert head_errors(out, reference_attention(q, k, v)).max() <= ERROR_BOUNDS["exact"]
+    assert [route.split()[0] for route in clearattn.report().routes] == ["exact"] and "wrong numbers" in caplog.text
 
 
 def test_one_configuration_that_does_not_compile_affects_no_other(break_kernels, caplog):

@@ -66,11 +66,12 @@ def test_a_new_length_is_not_traced_again():
     assert len(traces) == 1 and clearattn.report().calls.total() == 6
 
 
-def test_gradients_pass_through_a_compiled_call():
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["kernels", "torch"])
+def test_gradients_pass_through_a_compiled_call(dtype):
     def loss(q, k, v):
         return clearattn.attention(q, k, v, kv_lens=[5]).float().square().sum()
 
-    inputs = [x.contiguous().requires_grad_() for x in make_qkv(1, 2, 9, 12, 64)]
+    inputs = [x.contiguous().requires_grad_() for x in make_qkv(1, 2, 9, 12, 64, dtype=dtype)]
     compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
     gradients = torch.autograd.grad(compiled(*inputs), inputs)
     assert all(gradient.any() for gradient in gradients)

@@ -20,6 +20,14 @@ def packed():
     return tensors | {"cu_seqlens_q": [0, 2, 5], "cu_seqlens_k": [0, 3, 7]}
 
 
+def in_blocks():
+    return batched() | {"block_mask": zeros(1, 1, dtype=torch.bool), "block_size": 16}
+
+
+def selecting():
+    return batched() | {"block_indices": zeros(2, 2, 5, 3, dtype=torch.int64), "block_size": 16}
+
+
 # The argument, its bad value, and the words that give the cause.
 BAD_OPTIONS = [
     ("precision", "int4", "'int4'"),
@@ -76,6 +84,31 @@ BAD_PACKED = [
     ("cu_seqlens_k", [0, 3, 8], "between 0 and the 7"),
     ("cu_seqlens_k", [0, 7], "3 entries"),
 ]
+BAD_BLOCKS = [
+    ("block_mask", None, "a tensor"),
+    ("block_mask", zeros(1, 1), "boolean"),
+    ("block_mask", zeros(5, 7, dtype=torch.bool), "does not broadcast"),
+    ("block_size", 24, "multiple of 16"),
+    ("block_size", (16, 0), "multiple of 16"),
+    ("block_size", (16, 16, 16), "pair"),
+]
+BAD_SELECTIONS = [
+    ("block_indices", zeros(2, 2, 5, 3), "whole numbers"),
+    ("block_indices", zeros(2, 5, 2, 3, dtype=torch.int64), "(2, 2, 5)"),
+    ("block_indices", zeros(2, 2, 5, 1, dtype=torch.int64).expand(-1, -1, -1, 2**28), "limit"),
+    ("block_size", "64", "multiple of 16"),
+]
+BAD_SPARSE = [
+    ("density", 0, "above 0"),
+    ("density", 20, "0.2 for 20%"),
+    ("density", float("nan"), "above 0"),
+    ("density", "0.2", "a number"),
+    ("regroup", "no", "True or False"),
+    ("conditioning", 3, "a slice"),
+    ("conditioning", slice(0, 6, 2), "no step"),
+    ("conditioning", [slice(2), slice(8)], "past the 7"),
+    ("conditioning_queries", slice(6), "past the 5"),
+]
 
 
 @pytest.mark.parametrize(
@@ -83,10 +116,13 @@ BAD_PACKED = [
     [
         pytest.param(function, good, *case, id=f"{function.__name__}-{case[0]}-{case[2]}")
         for function, good, cases in (
-            (clearattn.attention, batched, BAD_BATCHED),
-            (clearattn.attention_varlen, packed, BAD_PACKED),
+            (clearattn.attention, batched, BAD_BATCHED + BAD_OPTIONS),
+            (clearattn.attention_varlen, packed, BAD_PACKED + BAD_OPTIONS),
+            (clearattn.block_attention, in_blocks, BAD_BLOCKS),
+            (clearattn.selected_attention, selecting, BAD_SELECTIONS),
+            (clearattn.sparse_attention, batched, BAD_SPARSE),
         )
-        for case in cases + BAD_OPTIONS
+        for case in cases
     ],
 )
 def test_the_error_names_the_argument_and_the_cause(function, good, name, value, cause):
