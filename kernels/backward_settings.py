@@ -22,9 +22,7 @@ def backward_settings(base: Config, gpu: Gpu, queries: int, keys: int) -> Config
         block_m, block_n, row_step, warps, stages = (64, 32, 32, 8, 2) if gpu.is_roomy else (32, 32, 16, 4, 1)
     elif gpu.capability == 90 and width <= 64 and not (base.mask or base.selected):
         block_m, block_n, row_step, warps, stages, parts = 128, 128, 64, 8, 3, 2
-    elif (
-        gpu.capability == 90 and width == 128 and not base.selected and (base.block_rows > 1 or not base.mask_has_rows)
-    ):
+    elif gpu.capability == 90 and width == 128 and (base.block_rows > 1 or not base.mask_has_rows):
         block_m, block_n, row_step, warps, stages = 128, 64, 64, 8, 3
     elif gpu.capability == 90:
         block_m, block_n, row_step, warps, stages = 64, 64, 64, 4, 2

@@ -27,10 +27,7 @@ from .softmax import LINEAR_EXP2_EXCESS, LOWEST, first_unit, in_operand_order, w
 
 GROUPS = gl.constexpr(3)
 ROWS = gl.constexpr(64)
-HIDE_OR_DOUBLE = gl.constexpr(
-    "{ .reg .pred hide, twice; setp.eq.b32 hide, $2, 0; setp.ne.b32 twice, $3, 0; "
-    "selp.f32 $0, 0fFF800000, $1, hide; @twice add.f32 $0, $0, 1.0; }"
-)
+LOW_BITS = gl.constexpr(0x55555555)
 sync_group = gl.barrier if hasattr(gl, "barrier") else gl.thread_barrier  # renamed in Triton 3.7
 reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 
@@ -170,9 +167,20 @@ def turn_barrier(action: str, group: int) -> str:
     return f"bar.{action} {8 + group % 3}, 256;"
 
 
+@gluon.constexpr_function
+def turn_barrier_after(group: int) -> str:
+    return "{ .reg .pred go; setp.neu.f32 go, $3, -1.0; @go " + turn_barrier("sync", group) + " }"
+
+
 @gluon.jit
 def await_turn(GROUP: gl.constexpr) -> None:
     instruct(turn_barrier("sync", GROUP))
+
+
+@gluon.jit
+def await_turn_after(weight: gl.tensor, GROUP: gl.constexpr) -> None:
+    """No weight is -1, but the test keeps the assembler from taking the turn before it has summed them."""
+    gl.inline_asm_elementwise(turn_barrier_after(GROUP), "=f,=f,f,f", [weight], gl.float32, False, 2)
 
 
 @gluon.jit
@@ -234,20 +242,21 @@ def column_words(
     """A tile's words as `skipping.py` lays them out. A key that is no summary gets one bit, if it is visible."""
     places = gl.arange(0, 8, gl.SliceLayout(0, columns.reshape(16, 8).type.layout))
     visible = gl.minimum((at.k_len - tile * C.block_n + 7 - places) >> 3, 16)
-    words = gl.where(visible > 0, 0x55555555 >> (32 - 2 * visible), 0)
+    words = gl.where(visible > 0, gl.full_like(visible, LOW_BITS) >> (32 - 2 * visible), 0)
     pointers = skipped_words(buffers, sizes, at, first_row, C) + tile * 8 + places
     return gl.load(pointers, tile * C.block_n < sizes.summaries, words)
 
 
 @gluon.jit
-def weigh_columns(logits: gl.tensor, words: gl.tensor, columns: gl.tensor) -> gl.tensor:
-    """As `weigh_summaries`, but in predicates: there are no registers left for a bias to each column."""
-    bits = 1 << 2 * gl.arange(0, 16, gl.SliceLayout(1, words.type.layout.parent))
-    words, bits = gl.broadcast(words[None, :], bits[:, None])
-    words = gl.convert_layout(words.reshape(128), columns.type.layout, True)[None, :]
-    bits = gl.convert_layout(bits.reshape(128), columns.type.layout, True)[None, :]
-    operands = [logits, (words | words >> 1) & bits, words & words >> 1 & bits]
-    return gl.inline_asm_elementwise(HIDE_OR_DOUBLE, "=f,f,r,r", operands, gl.float32, True, 1)
+def column_discounts(words: gl.tensor, columns: gl.tensor) -> gl.tensor:
+    """In log2 units: 0 for a column with two bits, -1 for one with one, and -2**64 for one with none.
+
+    As the top of a float's exponent, 00, 10 and 11 make 0, 2 and 2**65. Comparisons would cost three times as much.
+    """
+    exponents = ~((words & words >> 1 & LOW_BITS) << 1 | (words | words >> 1) & LOW_BITS)
+    places = 2 * gl.arange(0, 16, gl.SliceLayout(1, words.type.layout.parent))[:, None]
+    floats = (exponents[None, :] >> places << 29 & 3 << 29).to(gl.float32, bitcast=True)
+    return gl.convert_layout(floats.reshape(128), columns.type.layout, True) * -0.5
 
 
 @gluon.jit
@@ -277,8 +286,6 @@ def add_tile(
         tile = scheduled_tile(schedule, index, KIND != "full", C)
         scales = buffers.tile_scales + 2 * (at.k_slot + tile)
         k_step = gl.load(scales)
-    if KIND == "weighted":
-        words = column_words(buffers, sizes, at, first_row, tile, columns, C)
     v_step = gl.load(scales + 1) if C.pv == "fp8" else sums.v_step
     step = first_step + index
     stage = step % C.stages
@@ -295,8 +302,10 @@ def add_tile(
             buffers, sizes, at, rows[:, None], keys[None, :], scores.to(gl.float32), gain[:, None], C
         )
     elif KIND == "weighted":
-        logits = scores.to(gl.float32) * gain[:, None] + gl.where(index < schedule.first_full, 5.0, 0.0)
-        scores = weigh_columns(logits, words, columns)
+        sync_group()  # or the assembler works out all biases during the product, and spills them
+        words = column_words(buffers, sizes, at, first_row, tile, columns, C)
+        bias = column_discounts(words, columns) + gl.where(index < schedule.first_full, 6.0, 1.0)
+        scores = scores.to(gl.float32) * gain[:, None] + bias[None, :]
     elif JOINED:
         scores = scores.to(gl.float32) * (q_gain[:, None] * k_steps[None, :])
     if KIND != "full" or JOINED:
@@ -306,7 +315,10 @@ def add_tile(
         weights, peak, unit, carry = weigh_scores(scores, 0, gain, sums.peak, sums.unit, C.pv)
         operand = gl.convert_layout(weights.to(gl.bfloat16), gl.DotOperandLayout(0, value_layout, 2), True)
         weight = gl.sum(weights, 1)
-        await_turn(GROUP)
+        if KIND == "weighted":
+            await_turn_after(weight, GROUP)
+        else:
+            await_turn(GROUP)
         values = warpgroup_mma(operand, v, sums.weighted, is_async=True)
         values = warpgroup_mma_wait(0, deps=[values])
         pass_turn(GROUP)

@@ -65,7 +65,7 @@ def weigh_scores(
         if is_sink is not None:
             limiting = tl.where(is_sink[None, :], scores - (1 / gain * SINK_ROOM)[:, None], scores)
         peak, unit, carry = advance_unit((tl.max(limiting, 1).to(tl.float32) - zero) * gain, peak, unit, PV)
-    offset = -zero * gain - unit if zero != 0 else -unit
+    offset = -zero * gain - unit if zero != 0 else unit * -1.0  # a constant -0.0 costs no addition
     return tl.exp2(scores.to(tl.float32) * gain[:, None] + offset[:, None]), peak, unit, carry
 
 

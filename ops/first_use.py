@@ -45,7 +45,7 @@ def trial_problem(family: Family, inputs: torch.Tensor) -> tuple[Problem, torch.
     if not family.selected:
         return Problem(q, k, v, None, None, None, options), None
     blocks = torch.arange(TOKENS, device="cpu") // BLOCK
-    own = list_selection(blocks.view(1, 1, -1, 1).to(q.device), TOKENS, BLOCK, False)
+    own = list_selection(blocks[:, None].expand(*k.shape[:2], -1, 1).to(q.device), TOKENS, BLOCK, False)
     return Problem(q, k, v, own, None, None, options._replace(block_keys=BLOCK)), blocks[:, None] == blocks
 
 
@@ -78,7 +78,8 @@ def first_use_fault(device: torch.device, gpu: Gpu, family: Family, dtype: torch
     tokens = SPARSE_TOKENS if family.sparse else TOKENS
     inputs = torch.randn(3, 1, 2, tokens, head_size, generator=generator, device="cpu").to(dtype)
     if family.sparse:  # where a run's queries and keys are all the same, its summary is exact
-        inputs[:2] = inputs[:2, :, :, torch.arange(tokens, device="cpu") // RUN] / 2
+        runs = inputs[:, :, :, torch.arange(tokens, device="cpu") // RUN]
+        inputs[:2], inputs[2] = runs[:2] / 2, (inputs[2] + 1) / 2 + runs[2]
     problem, mask = trial_problem(family, inputs.to(device))
     wide = inputs.double().requires_grad_(family.backward)
     out = reference_attention(wide[0], wide[1], wide[2], mask)

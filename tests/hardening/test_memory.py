@@ -1,6 +1,7 @@
 """Memory stays flat over many calls and linear in length, and running out of it does no harm."""
 
 import random
+import time
 from contextlib import contextmanager, suppress
 
 import clearattn
@@ -50,6 +51,7 @@ def test_1000_lengths_leave_memory_flat_and_compile_few_kernels(entry):
             queries, keys = rng.randint(200, 3000), rng.randint(200, 3000)
             q, k, v = (x[:, :, :tokens] for x, tokens in zip(inputs, (queries, keys, keys), strict=True))
             both_passes(entry.bind(q, k), (q, k, v), None if upstream is None else upstream[:, :, :queries])
+        time.sleep(0.2)  # autograd's thread lets go of its last tensors after the caller has gone on
 
     run(100)
     held = torch.cuda.memory_allocated()

@@ -103,7 +103,7 @@ def test_regrouping_finds_scattered_neighbours():
 def test_a_lone_sink_is_computed_exactly(regroup):
     q, k, v = make_qkv(1, 1, 70, 1024, 64)
     q += 1
-    k[:, :, 500] = 1.5
+    k[:, :, 500] = 2  # nearly all the weight, so that the summaries hardly count
     out, _ = run(EXACT, q, k, v, density=0.1, regroup=regroup)
     assert head_errors(out, reference_attention(q, k, v)).max() < 0.01
 

@@ -8,7 +8,7 @@ import torch
 from clearattn.kernels import pipeline
 from clearattn.kernels.arguments import Buffers
 from clearattn.kernels.settings import Gpu
-from clearattn.ops import dispatch, support
+from clearattn.ops import dispatch, first_use, support
 from clearattn.ops.precision import ERROR_BOUNDS, GRADIENT_BOUNDS
 from clearattn.ops.reference import head_errors, reference_attention
 from harness import DEVICE, gradients, make_qkv
@@ -88,6 +88,22 @@ def test_working_kernels_pass_and_the_trial_is_not_counted(caplog):
     ran = attend("int8")
     assert [route.split()[0] for route in ran.routes.elements()] == ["int8"]
     assert ran.quantised_heads == 1 and not ran.fallbacks and not caplog.messages
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        first_use.Family(selected=True),
+        first_use.Family(selected=True, backward=True),
+        first_use.Family("int8", sparse=True),
+        first_use.Family("fp8", sparse=True, regrouped=True),
+    ],
+    ids=["selected", "selected backward", "sparse int8", "sparse fp8"],
+)
+def test_the_trial_fails_no_working_family(family, monkeypatch):
+    monkeypatch.setattr(first_use, "TOKENS", 70)
+    device = torch.empty(0, device=DEVICE).device
+    assert first_use.first_use_fault(device, Gpu("sm89", 4), family, torch.bfloat16, 64) is None
 
 
 @pytest.mark.parametrize("fault", FAULTS)
