@@ -3,13 +3,14 @@
 import math
 from dataclasses import replace
 
-from .arguments import Config
+from .arguments import Config, Sizes
 from .settings import Gpu, is_short, padded, selected_settings, tile_side, tiled
 from .workspace import ceil_div
 
 # A program that shares a tile of keys takes at least this many steps of rows, and a tile has at most so many programs.
 LEAST_STEPS = 8
 MOST_SHARES = 16
+LITTLE_MEMORY = 2**26
 
 
 def backward_settings(base: Config, gpu: Gpu, queries: int, keys: int) -> Config:
@@ -50,7 +51,11 @@ def key_settings(main: Config, gpu: Gpu) -> Config:
     return replace(main, warps=warps, stages=stages, registers=None, **unread)
 
 
-def count_tile_shares(config: Config, gpu: Gpu, busy_tiles: int, queries: int) -> int:
+def count_tile_shares(config: Config, gpu: Gpu, sizes: Sizes, busy_tiles: int, queries: int) -> int:
     """How many programs share a tile of keys, so that a few tiles that all queries see still fill the GPU."""
     wanted = ceil_div(4 * gpu.processors, busy_tiles) if busy_tiles < 2 * gpu.processors else 1
-    return max(1, min(wanted, MOST_SHARES, queries // (LEAST_STEPS * config.row_step)))
+    # Each share stores its own dK and dV in float32. Together they may take four times Q's memory, or a little.
+    heads = sizes.heads * (1 if config.packed else sizes.batch)
+    share_bytes = 4 * heads // sizes.group * sizes.keys * (config.head_size + config.value_size)
+    room = max(LITTLE_MEMORY, 8 * heads * sizes.queries * config.head_size)
+    return max(1, min(wanted, MOST_SHARES, queries // (LEAST_STEPS * config.row_step), room // share_bytes))

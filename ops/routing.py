@@ -199,6 +199,6 @@ def choose_backward_route(problem: Problem, gpu: Gpu, with_bias: bool) -> Route:
         busy_tiles = max(1, mask.shape[3] - 1) * config.block_keys // config.block_n
     elif (mask is not None or kv_lens is not None) and keys <= min(LONGEST_PROMPT, queries // 4):
         busy_tiles = min(busy_tiles, ceil_div(settings.HELD_KEYS, config.block_n))
-    shares = count_tile_shares(config, gpu, sizes.batch * k.shape[1] * busy_tiles, queries)
+    shares = count_tile_shares(config, gpu, sizes, sizes.batch * k.shape[1] * busy_tiles, queries)
     error_limit = REDO_MARGIN * GRADIENT_BOUNDS[options.precision]
     return Route(replace(config, shared_tiles=shares > 1), sizes._replace(shares=shares, error_limit=error_limit))

@@ -16,11 +16,16 @@ from harness import DEVICE
 pytestmark = pytest.mark.gpu
 
 
+def settled_bytes():
+    time.sleep(0.2)  # autograd's thread lets go of its last tensors after the caller has gone on
+    return torch.cuda.memory_allocated()
+
+
 def peak_bytes(fn):
     """Beyond what is held already, and once nothing is left to compile or try out."""
     fn()
+    held = settled_bytes()
     torch.cuda.reset_peak_memory_stats()
-    held = torch.cuda.memory_allocated()
     fn()
     return torch.cuda.max_memory_allocated() - held
 
@@ -51,13 +56,12 @@ def test_1000_lengths_leave_memory_flat_and_compile_few_kernels(entry):
             queries, keys = rng.randint(200, 3000), rng.randint(200, 3000)
             q, k, v = (x[:, :, :tokens] for x, tokens in zip(inputs, (queries, keys, keys), strict=True))
             both_passes(entry.bind(q, k), (q, k, v), None if upstream is None else upstream[:, :, :queries])
-        time.sleep(0.2)  # autograd's thread lets go of its last tensors after the caller has gone on
 
     run(100)
-    held = torch.cuda.memory_allocated()
+    held = settled_bytes()
     run(900)
     assert_served(entry)
-    assert torch.cuda.memory_allocated() <= held
+    assert settled_bytes() <= held
     assert len(launch.loaded_kernels) - compiled_at_first <= (30 if entry.has_backward else 50)
 
 

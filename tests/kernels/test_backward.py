@@ -136,6 +136,21 @@ def test_strided_inputs_and_an_expanded_gradient():
         assert (ours.double() - wanted).norm() <= 0.01 * wanted.double().norm()
 
 
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_keys_of_a_sequence_without_queries_may_hold_anything(packed):
+    def attend(q, k, v):
+        if packed:
+            tokens = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
+            return clearattn.attention_varlen(*tokens, [0, 0, 40], [0, 70, 140], precision="exact")
+        return clearattn.attention(q, k, v, q_lens=[0, 20], precision="exact")
+
+    q, k, v = make_qkv(2, 1, 20, 70, 64, dtype=torch.float16)
+    k[0] = v[0] = torch.nan
+    for gradient in gradients(attend, [q, k, v])[1:]:
+        assert not gradient[0].any() and gradient[1].any() and gradient.isfinite().all()
+    assert clearattn.report().routes["backward (16-bit)"] == 1
+
+
 @pytest.mark.parametrize("options", [{}, {"is_causal": True, "return_lse": True}], ids=str)
 def test_packed_sequences(options):
     q_offsets, k_offsets = [3, 70, 70, 80, 150], [0, 9, 20, 20, 150]

@@ -13,6 +13,8 @@ def in_runs(q, k, v, start=0):
     for x in (q, k):
         places = torch.arange(max(0, x.shape[2] - start), device=DEVICE)
         x[:, :, start:] = x[:, :, start + places // 64 * 64] * 0.7
+    # Values differ within a run, but not so much that the output is mostly rounding.
+    v += v[:, :, torch.arange(v.shape[2], device=DEVICE) // 64 * 64]
     return q, k, v
 
 

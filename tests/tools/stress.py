@@ -133,6 +133,7 @@ def run_shard(args, shards, shard):
     """Variants take equal parts of the shard's calls. Once half the time is gone, those compiled take the rest."""
     totals, started = Counter(), time.time()
     if args.once:
+        torch.backends.cuda.enable_cudnn_sdp(False)  # initcheck does not see its stores, and would blame our reads
         for number, (variant, shape) in [*enumerate(ONCE)][shard::shards]:
             try_call(variant, f"once {number}", totals, shape)
         return totals + Counter(launched_kernels())
