@@ -11,56 +11,57 @@ from .skipping import first_bit, skipped_words
 from .softmax import LOWEST
 from .sparse_gather import CENTRE_ROWS, CENTRE_SLOTS, CHOICE_KEYS, choosable_keys
 
-SCORE_BITS = tl.constexpr(12)
-SCORE_STEPS = tl.constexpr(32.0)  # to each doubling of the weight
+SCORE_BITS = tl.constexpr(12)  # 32 steps to each doubling of a weight
 # Their places in the tally.
 SPARSE_BLOCKS = tl.constexpr(3)
 COMPUTED_BLOCKS = tl.constexpr(4)
 
 
 @triton.jit
-def centre_logits(
-    sizes: Sizes, plan: Plan, at: Head, q: tl.tensor, pieces: tl.tensor, count: tl.tensor, C: tl.constexpr
-) -> tl.tensor:
+def load_centres(
+    sizes: Sizes, plan: Plan, at: Head, pieces: tl.tensor, count: tl.tensor, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The pieces' centres, and what is added to their logits."""
     places = kv_number(sizes, at) * count_pieces(sizes, C) + pieces
     pointers = plan.k_centres + places[:, None] * C.block_d + tl.arange(0, C.block_d)[None, :]
-    logits = dot16(q, tl.trans(tl.load(pointers, (pieces < count)[:, None], 0.0))) * (sizes.scale * LOG2_E)
-    return logits + tl.where(pieces < count, tl.load(plan.entropies + places, pieces < count, 0.0), -INF)[None, :]
+    entropies = tl.load(plan.entropies + places, pieces < count, 0.0)
+    return tl.load(pointers, (pieces < count)[:, None], 0.0), tl.where(pieces < count, entropies, -INF)
 
 
 @triton.jit
 def score_pieces(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) -> None:
-    """For a few blocks of rows, the logarithm of each piece's weight, as a whole number."""
+    """For a few blocks of rows, each piece's weight, as the leading bits of a float."""
     BLOCKS: tl.constexpr = C.block_m // CENTRE_SLOTS
     blocks = tl.cdiv(sizes.queries, C.plan_rows)
     head = tl.program_id(0) // tl.cdiv(blocks, BLOCKS)
     at = open_head(buffers, sizes, head // sizes.heads, head % sizes.heads, C)
     first_block = tl.program_id(0) % tl.cdiv(blocks, BLOCKS) * BLOCKS
-    slots = first_block * CENTRE_SLOTS + tl.arange(0, C.block_m)
-    offsets = slots % CENTRE_SLOTS * CENTRE_ROWS
-    filled = (offsets < C.plan_rows) & (slots // CENTRE_SLOTS * C.plan_rows + offsets < sizes.queries)
-    pointers = plan.q_centres + (head_number(sizes, at) * blocks * CENTRE_SLOTS + slots)[:, None] * C.block_d
+    # Blocks take turns, so that below one thread sums a block's centres.
+    owners, slots = first_block + tl.arange(0, C.block_m) % BLOCKS, tl.arange(0, C.block_m) // BLOCKS
+    filled = (slots * CENTRE_ROWS < C.plan_rows) & (owners * C.plan_rows + slots * CENTRE_ROWS < sizes.queries)
+    pointers = plan.q_centres + ((head_number(sizes, at) * blocks + owners) * CENTRE_SLOTS + slots)[:, None] * C.block_d
     q = tl.load(pointers + tl.arange(0, C.block_d)[None, :], filled[:, None], 0.0)
-    count = choosable_keys(plan, at) // C.piece
+    count, gain = choosable_keys(plan, at) // C.piece, sizes.scale * LOG2_E
 
     peak = tl.full([C.block_m], LOWEST, tl.float32)
     total = tl.zeros([C.block_m], tl.float32)
     for first in range(0, count, C.block_n):
-        logits = centre_logits(sizes, plan, at, q, first + tl.arange(0, C.block_n), count, C)
+        k, extra = load_centres(sizes, plan, at, first + tl.arange(0, C.block_n), count, C)
+        logits = dot16(q, tl.trans(k)) * gain + extra[None, :]
         new_peak = tl.maximum(peak, tl.max(logits, 1))
         total = total * tl.exp2(peak - new_peak) + tl.sum(tl.exp2(logits - new_peak[:, None]), 1)
         peak = new_peak
-    unit = tl.where(filled, peak + tl.log2(total), INF)
+    unit = tl.where(filled, peak + tl.log2(total * CENTRE_SLOTS), INF)
 
     numbers = first_block + tl.arange(0, BLOCKS)
     rows = plan.scores + (head_number(sizes, at) * blocks + numbers) * count_pieces(sizes, C)
     for first in range(0, count, C.block_n):
         pieces = first + tl.arange(0, C.block_n)
-        weights = tl.exp2(centre_logits(sizes, plan, at, q, pieces, count, C) - unit[:, None])
-        weights = tl.sum(weights.reshape(BLOCKS, CENTRE_SLOTS, C.block_n), 1) / CENTRE_SLOTS
-        scores = (tl.log2(tl.maximum(weights, 2.0**-120)) * SCORE_STEPS).to(tl.int32)
-        scores = clamp(scores, 1 - 2**SCORE_BITS, 0) + (2**SCORE_BITS - 1)
-        tl.store(rows[:, None] + pieces[None, :], scores, (numbers < blocks)[:, None] & (pieces < count)[None, :])
+        k, extra = load_centres(sizes, plan, at, pieces, count, C)
+        weights = tl.exp2(dot16(k, tl.trans(q)) * gain + extra[:, None] - unit[None, :])
+        weights = tl.sum(weights.reshape(C.block_n, CENTRE_SLOTS, BLOCKS), 1)
+        scores = clamp(weights.to(tl.int32, bitcast=True) >> (30 - SCORE_BITS), 0, 2**SCORE_BITS - 1)
+        tl.store(rows[None, :] + pieces[:, None], scores, (numbers < blocks)[None, :] & (pieces < count)[:, None])
 
 
 @triton.jit

@@ -29,7 +29,7 @@ def planning_launches(config: Config, sizes: Sizes, gpu: Gpu) -> list[tuple[Any,
     heads, blocks = sizes.batch * sizes.heads, ceil_div(sizes.queries, config.plan_rows)
     kv_heads = heads // sizes.group
     common = replace(config, planning="", block_m=64 if config.block_d > 128 else 128, block_n=64, warps=4, stages=1)
-    launches: list[tuple[Any, Config, int]] = [(study_heads, common, kv_heads)]
+    launches: list[tuple[Any, Config, int]] = [(study_heads, replace(common, warps=common.block_m // 16), kv_heads)]
     if config.planning == "together":
         launches += ordering_launches(replace(common, side="both"), kv_heads, sizes.keys, gpu)
     elif config.planning == "apart":
