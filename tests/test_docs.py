@@ -5,7 +5,6 @@ Without a GPU, "cuda" reads as "cpu". A pretrained pipeline is replaced by a sma
 
 import contextlib
 import datetime
-import functools
 import os
 import re
 import textwrap
@@ -27,7 +26,8 @@ PAGES = [page for page in MANUAL if EXAMPLE.search(page.read_text("utf-8"))]
 
 
 class SmallFlux(diffusers.FluxPipeline):
-    __call__ = functools.partialmethod(diffusers.FluxPipeline.__call__, height=8, width=8, num_inference_steps=2)
+    def __call__(self, *args, **kwargs):
+        return super().__call__(*args, **kwargs | {"height": 8, "width": 8, "num_inference_steps": 2})
 
     def encode_prompt(self, *args, **kwargs):
         shapes = (1, TEXT, 32), (1, 16), (TEXT, 3)
