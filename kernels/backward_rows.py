@@ -93,7 +93,7 @@ def find_peaks(
 def centre_of_keys(
     buffers: Buffers, sizes: Sizes, at: Head, schedule: Schedule, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The mean of a few used keys, and their mean squared distance from it: infinite if they are too few to tell."""
+    """The mean of a few used keys, and their mean squared distance from it: infinite if they are all the same."""
     if C.selected:
         keys = tl.arange(0, SAMPLED_KEYS) * (C.block_n // SAMPLED_KEYS)
         if schedule.partial > 0:
@@ -106,7 +106,8 @@ def centre_of_keys(
     count = tl.sum(used.to(tl.float32), 0)
     centre = tl.sum(k, 0) / tl.maximum(count, 1.0)
     apart = tl.where(used[:, None], k - centre[None, :], 0.0)
-    return centre, tl.where(count > 1, tl.sum(apart * apart) / count, INF)
+    spread = tl.sum(apart * apart) / tl.maximum(count, 1.0)
+    return centre, tl.where(spread > 1e-10 * tl.sum(centre * centre, 0), spread, INF)
 
 
 @triton.jit

@@ -114,7 +114,8 @@ def exact_settings(base: Config, gpu: Gpu, queries: int, keys: int) -> Config:
     else:
         block_m, block_n, warps, stages = 128, 64, 4, 2
     config = tiled(base, gpu, block_m, block_n, warps, stages)
-    return replace(config, registers=registers, single_tile=keys <= block_n)
+    # A block mask may shorten the tile, and is only known through the list of tiles.
+    return replace(config, registers=registers, single_tile=keys <= block_n and base.block_rows == 1)
 
 
 def few_keys_settings(base: Config, gpu: Gpu, keys: int) -> Config:

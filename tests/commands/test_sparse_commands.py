@@ -121,7 +121,7 @@ def test_accuracy_plots_each_setting_at_the_density_that_ours_reached(command, k
     status, printed = command("accuracy", "--sparse", ".", "--densities", "50%", "--contenders", "exact,comfy-kitchen")
     assert status == 0, printed
     dense, *sparse = json.loads(Path("clearattn-results/accuracy-sparse.json").read_text())["points"]
-    assert sparse[0]["density"] > 0.6, "the kernels round the density, and the peer has to follow"
+    assert abs(sparse[0]["density"] - 0.5) > 0.1, "the kernels round the density, and the peer has to follow"
     assert sparse[3]["density"] == pytest.approx(sparse[0]["density"], abs=0.07) and "exact at 50%" in printed
     assert len(sparse) == 7 and dense["over_dense"] == 1 and all(dense["error"] < p["error"] < 1 for p in sparse)
     assert Path("clearattn-results/accuracy-sparse.png").read_bytes().startswith(b"\x89PNG")

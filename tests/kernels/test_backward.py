@@ -128,6 +128,11 @@ def test_inputs_on_which_the_forward_error_would_spread(trouble, precision):
     check([q, k, v], precision=precision)
 
 
+def test_one_key_whose_value_the_forward_pass_rounds(kernel):
+    q, k, v = make_qkv(1, 1, 64, 1, 64)
+    check([q, k, v * 100], precision=kernel.precision, return_lse=True)
+
+
 def test_strided_inputs_and_an_expanded_gradient():
     q, k, v = (x[..., ::2].detach().requires_grad_() for x in make_qkv(1, 2, 40, 70, 128))
     found = torch.autograd.grad(clearattn.attention(q, k, v, precision="exact").sum(), (q, k, v))

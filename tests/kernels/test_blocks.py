@@ -66,6 +66,12 @@ def test_block_sizes(rows, keys):
     check_blocks(KERNELS["exact"], make_qkv(1, 1, 100, 300, 64), blocks, rows, keys)
 
 
+@pytest.mark.parametrize(("tokens", "size"), [(12, 16), (30, 16), (50, 32)])
+def test_sequences_of_a_few_small_blocks(tokens, size):
+    blocks = torch.eye(-(-tokens // size), dtype=torch.bool, device=DEVICE).flip(0)
+    check_blocks(KERNELS["exact"], make_qkv(1, 1, tokens, tokens, 32), blocks, size, size)
+
+
 def test_blocks_with_causality_lengths_and_grouped_heads():
     inputs = make_qkv(2, 2, 150, 150, 64, kv_heads=1, dtype=torch.float16)
     options = {"is_causal": True, "kv_lens": [150, 70], "return_lse": True}

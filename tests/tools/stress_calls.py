@@ -64,7 +64,7 @@ def draw_variant(number):
         return rng.random() < share and (not entries or entry in entries) and not is_plain
 
     head_size = rng.choice((128, 64) if is_plain else (128, 128, 128, 64, 64, 64, 32, 40, 72, 80, 96, 160, 256))
-    lengths = rng.choice(("medium",) * 4 + (("short", "prompt", "long") if entry == "attention" else ()))
+    lengths = rng.choice(("medium",) * 4 + (("short", "prompt", "long") if entry == "attention" else ("short",)))
     mask = rng.choice(("keys", "keys", "rows")) if sometimes(0.6, "attention") else ""
     if entry == "sparse":
         mask, lengths = rng.choice(("", "keys")), rng.choice(("medium", "long"))
