@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 TOOL = Path(__file__).parent / "tools" / "compile_targets.py"
-PORTABLE = {"exact_attention", "prepare_tiles", "portable_attention"}
+BACKWARD = {"query_gradients", "key_gradients"}
+PORTABLE = {"exact_attention", "prepare_tiles", "portable_attention"} | BACKWARD
 
 
 @pytest.fixture
@@ -46,7 +47,22 @@ def test_every_setting_compiles_and_fits(compile_for, arch, features):
     assert compile_for(arch, features) >= PORTABLE | ({"hopper_attention"} if arch == "sm90" else set())
 
 
-@pytest.mark.parametrize("features", ["key-mask", "packed"])
+@pytest.mark.parametrize(
+    ("arch", "features", "size"),
+    [
+        ("sm86", "selected", "256"),
+        ("sm89", "sparse", "128"),
+        ("sm120", "blocks", "128"),
+        ("gfx1100", "sparse", "256"),
+        ("gfx1201", "selected", "128"),
+    ],
+)
+def test_every_setting_for_sparse_calls_compiles_and_fits(compile_for, arch, features, size):
+    expected = {"halve_tokens", "choose_pieces", "portable_attention"} if features == "sparse" else BACKWARD
+    assert compile_for(arch, features, "--head-sizes", size) >= expected
+
+
+@pytest.mark.parametrize("features", ["key-mask", "packed", "blocks", "sparse"])
 def test_the_hopper_kernel_compiles_with_its_features(compile_for, features):
     assert compile_for("sm90", features, "--only", "hopper") == {"hopper_attention"}
 

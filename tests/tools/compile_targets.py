@@ -24,6 +24,7 @@ HEAD_SIZES = (256, 160, 128, 80, 64, 40, 32, 16)  # widest first
 LENGTHS = (32768, 4096, 1024, 512, 256, 128, 80, 64, 32, 16)
 HEADS = 24
 TENSOR_MEMORY_COLUMNS = 512
+ENTRY_POINTS = ("blocks", "selected", "sparse")
 FEATURES = {
     "plain": {},
     # Pipelined beside K and V, a wide mask needs the most shared memory.
@@ -70,7 +71,8 @@ def distinct_launches(gpu, feature_name, head_sizes):
     launches = {}
     precisions = [name for name in PRECISIONS if name != "fp8" or gpu.has_fp8]
     # Plain problems come last, for the settings that the chosen features never get.
-    for name, size, keys, precision in product((feature_name, "plain"), head_sizes, LENGTHS, precisions):
+    names = (feature_name,) if feature_name in ENTRY_POINTS else (feature_name, "plain")
+    for name, size, keys, precision in product(names, head_sizes, LENGTHS, precisions):
         for queries in (keys, 4096):
             found = routes(make_problem(precision, queries, keys, size, FEATURES[name]), gpu, FEATURES[name])
             for kernel, c, _ in (launch for route in found for launch in list_launches(*route, gpu)):
