@@ -6,6 +6,7 @@ one's softmax runs under the others' products.
 
 from typing import NamedTuple
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -29,6 +30,7 @@ GROUPS = gl.constexpr(3)
 ROWS = gl.constexpr(64)
 LOW_BITS = gl.constexpr(0x55555555)
 sync_group = gl.barrier if hasattr(gl, "barrier") else gl.thread_barrier  # renamed in Triton 3.7
+copy_in = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 
 
@@ -94,7 +96,7 @@ def load_queries(
         mbarrier.wait(shared.q_free.index(group), round & 1 ^ 1)
         mbarrier.expect(ready, q_desc.block_type.nbytes)
         place = [0 if C.packed else at.batch, at.head, at.q_start + first_row + group * ROWS, 0]
-        tma.async_copy_global_to_shared(q_desc, place, ready, shared.q.index(group))
+        copy_in(q_desc, place, ready, shared.q.index(group))
 
 
 @gluon.jit
@@ -130,13 +132,11 @@ def load_tile(
         else:
             piece = scheduled_tile(schedule, index - schedule.full, True, C) * C.pieces + part
         slot, row = at.k_slot + piece // C.pieces, piece % C.pieces * C.piece
-        tma.async_copy_global_to_shared(k_desc, [0, slot, row, 0], ready, k_parts.index(stage * C.pieces + part))
+        copy_in(k_desc, [0, slot, row, 0], ready, k_parts.index(stage * C.pieces + part))
         key = piece * (C.block_n // C.pieces)
         for band in gl.static_range(BANDS):
             place = [at.batch, at.kv_head, key, band * 64] if C.v_in_place else [0, slot, row, band * 64]
-            tma.async_copy_global_to_shared(
-                v_desc, place, ready, v_parts.index((stage * BANDS + band) * C.pieces + part)
-            )
+            copy_in(v_desc, place, ready, v_parts.index((stage * BANDS + band) * C.pieces + part))
 
 
 @gluon.jit
@@ -315,10 +315,10 @@ def add_tile(
         weights, peak, unit, carry = weigh_scores(scores, 0, gain, sums.peak, sums.unit, C.pv)
         operand = gl.convert_layout(weights.to(gl.bfloat16), gl.DotOperandLayout(0, value_layout, 2), True)
         weight = gl.sum(weights, 1)
-        if KIND == "weighted":
-            await_turn_after(weight, GROUP)
-        else:
+        if KIND == "full":
             await_turn(GROUP)
+        else:
+            await_turn_after(weight, GROUP)
         values = warpgroup_mma(operand, v, sums.weighted, is_async=True)
         values = warpgroup_mma_wait(0, deps=[values])
         pass_turn(GROUP)
@@ -406,7 +406,8 @@ def attend(buffers: Buffers, sizes: Sizes, shared: Shared, GROUP: gl.constexpr, 
     round = 0
     if GROUP == GROUPS - 1:
         pass_turn(GROUP)
-    for block in range(gl.program_id(0), blocks, gl.num_programs(0)):
+    # Whatever is hoisted out of this loop has no register to stay in.
+    for block in tl.range(gl.program_id(0), blocks, gl.num_programs(0), disable_licm=True):
         at, first_row, end_row, schedule = open_block(buffers, sizes, block, C)
         first_row += GROUP * ROWS
         end_step = step + schedule.full + schedule.partial

@@ -121,7 +121,7 @@ def compile_kernel(kernel: Any, config: Config, target: GPUTarget) -> CompiledKe
     else:
         types.append(EXTRA_TYPES[kernel.arg_names[2]](config))
     signature = dict(zip(kernel.arg_names, [*map(type_names, types), "constexpr"], strict=True))
-    options: dict[str, Any] = {"num_warps": config.warps, "num_stages": config.stages}
+    options: dict[str, Any] = {"num_warps": config.warps, "num_stages": config.stages, "enable_fp_fusion": True}
     if target.backend == "cuda":
         options |= {"maxnreg": config.registers, "launch_pdl": config.overlap_launches}
     source = source_type(kernel, signature, {"C": Constants(config)}, dict(known_multiples(types)))
@@ -133,14 +133,16 @@ _assembler_lock = threading.Lock()
 
 @contextmanager
 def sound_assembler(target: GPUTarget) -> Iterator[None]:
-    """Compile for Hopper with the newer of Triton's two assemblers where the usual one, ptxas 12.8, would serve.
+    """Compile for Hopper with the older of Triton's two assemblers, unless that is ptxas 12.8.
 
-    That one builds some matrix descriptors from registers that it never set, which gives wrong numbers or a crash.
+    12.8 builds some matrix descriptors from registers that it never set, which gives wrong numbers or a crash.
+    13.4 spills about twice as many of the Hopper kernel's registers as 12.9.
     """
     tools = triton.knobs.nvidia
     with _assembler_lock, tools.scope():
-        if target.arch == 90 and tuple(map(int, tools.ptxas.version.split("."))) < (12, 9):
-            tools.ptxas = tools.ptxas_blackwell.path
+        if target.arch == 90:
+            is_sound = tuple(map(int, tools.ptxas.version.split("."))) >= (12, 9)
+            tools.ptxas = tools.ptxas_blackwell = (tools.ptxas if is_sound else tools.ptxas_blackwell).path
         yield
 
 

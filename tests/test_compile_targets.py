@@ -62,7 +62,7 @@ def test_every_setting_for_sparse_calls_compiles_and_fits(compile_for, arch, fea
     assert compile_for(arch, features, "--head-sizes", size) >= expected
 
 
-@pytest.mark.parametrize("features", ["key-mask", "packed", "blocks", "sparse"])
+@pytest.mark.parametrize("features", ["plain", "key-mask", "packed", "blocks", "sparse"])
 def test_the_hopper_kernel_compiles_with_its_features(compile_for, features):
     assert compile_for("sm90", features, "--only", "hopper") == {"hopper_attention"}
 

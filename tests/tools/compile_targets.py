@@ -99,6 +99,8 @@ def verdict(kernel, config, gpu):
         return f"FAILED to compile: {type(error).__name__}: {str(error)[-600:]}"
     if gpu.arch == "sm90" and adds_to_an_unset_register(compiled.asm["sass"]):
         return "FAILED: the assembler reads a register that it never set"
+    if config.hopper and 2 * compiled.asm["sass"].count("WARPGROUP.DEPBAR") > compiled.asm["sass"].count("GMMA"):
+        return "FAILED: the assembler ran out of registers, and waits after every product"
     needs = compiled.metadata
     if (getattr(needs, "tmem_size", 0) or 0) > TENSOR_MEMORY_COLUMNS:
         return f"FAILED with {needs.tmem_size} of {TENSOR_MEMORY_COLUMNS} columns of tensor memory"
