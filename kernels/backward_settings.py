@@ -48,8 +48,8 @@ def key_settings(main: Config, gpu: Gpu) -> Config:
     """For the kernels that hold a tile of keys: as many warps as its two gradients need registers."""
     warps = min(8, padded(main.block_n * (main.block_d + main.block_v) // 4096, max(1, main.block_n // 16)))
     stages = main.stages if warps == 8 else min(main.stages, 2)  # so that two programs of 4 warps share a processor
-    unread = {"block_m": 16, "tile_parts": 1, "score_parts": 1, "with_lse": False, "negative_scale": False}
-    return replace(main, warps=warps, stages=stages, registers=None, **unread)
+    stripped = replace(main, block_m=16, tile_parts=1, score_parts=1, with_lse=False, negative_scale=False)
+    return replace(stripped, warps=warps, stages=stages, registers=None)
 
 
 def count_tile_shares(config: Config, gpu: Gpu, sizes: Sizes, busy_tiles: int, queries: int) -> int:

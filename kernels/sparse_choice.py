@@ -12,6 +12,8 @@ from .softmax import LOWEST
 from .sparse_gather import CENTRE_ROWS, CENTRE_SLOTS, CHOICE_KEYS, choosable_keys
 
 SCORE_BITS = tl.constexpr(12)  # 32 steps to each doubling of a weight
+# Where a token attends to itself, no mean shows it. So a block's own keys count as if they had this much more weight.
+OWN_WEIGHT = tl.constexpr(0.02)
 # Their places in the tally.
 SPARSE_BLOCKS = tl.constexpr(3)
 COMPUTED_BLOCKS = tl.constexpr(4)
@@ -60,6 +62,8 @@ def score_pieces(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) ->
         k, extra = load_centres(sizes, plan, at, pieces, count, C)
         weights = tl.exp2(dot16(k, tl.trans(q)) * gain + extra[:, None] - unit[None, :])
         weights = tl.sum(weights.reshape(C.block_n, CENTRE_SLOTS, BLOCKS), 1)
+        if C.planning == "together":
+            weights += tl.where(pieces[:, None] * C.piece // C.plan_rows == numbers[None, :], OWN_WEIGHT, 0.0)
         scores = clamp(weights.to(tl.int32, bitcast=True) >> (30 - SCORE_BITS), 0, 2**SCORE_BITS - 1)
         tl.store(rows[None, :] + pieces[:, None], scores, (numbers < blocks)[None, :] & (pieces < count)[:, None])
 

@@ -14,7 +14,7 @@ from .heads import clamp
 from .numerics import dot16, widen
 
 RUN = tl.constexpr(constants.RUN)
-SAMPLES = tl.constexpr(512)
+SAMPLES = tl.constexpr(256)
 # Tokens are ranked in this many bins over three standard deviations. Those in the middle bin keep their order.
 BINS = tl.constexpr(32)
 
@@ -58,39 +58,74 @@ def load_features(tokens: Tokens, numbers: tl.tensor, inside: tl.tensor, C: tl.c
 
 
 @triton.jit
-def main_direction(tokens: Tokens, start: tl.tensor, end: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The weights and the offset that turn a sketch into its bin."""
-    ROWS: tl.constexpr = min(C.block_m, 256)
-    steps = tl.arange(0, ROWS)
+def load_sample(
+    tokens: Tokens, start: tl.tensor, end: tl.tensor, first: tl.tensor, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Sketches from all along a stretch, from the `first` of its sample on; and which of them exist."""
+    steps = first + tl.arange(0, min(C.block_m, SAMPLES))
     stride = tl.cdiv(end - start, SAMPLES)
-    moments = tl.zeros([C.features, C.features], tl.float32)
-    sums = tl.zeros([C.features, 16], tl.float32)
-    count = (end - start) // stride
-    for first in tl.range(0, count, ROWS, num_stages=1):
-        places = start + (first + steps) * stride + steps * steps * 5 % stride
-        inside = first + steps < count
-        features = load_features(tokens, tl.load(tokens.order + places, inside, 0), inside, C)
-        moments = dot16(tl.trans(features), features, moments)
-        sums = dot16(tl.trans(features), tl.full([ROWS, 16], 1.0, tl.float16), sums)
-    mean = tl.max(sums, 1) / count
-    channels = tl.arange(0, C.features)
+    inside = steps < (end - start) // stride
+    numbers = tl.load(tokens.order + start + steps * stride + steps * steps * 5 % stride, inside, 0)
+    return load_features(tokens, numbers, inside, C), inside
+
+
+@triton.jit
+def widest_direction(covariance: tl.tensor) -> tl.tensor:
+    channels = tl.arange(0, covariance.shape[0])
     is_diagonal = channels[:, None] == channels[None, :]
-    covariance = moments / count - mean[:, None] * mean[None, :]
     power = covariance
     for _squaring in tl.static_range(3):
         scaled = (power / (tl.sum(tl.where(is_diagonal, tl.abs(power), 0.0)) + 1e-20)).to(tl.float16)
         power = dot16(scaled, scaled)
     diagonal = tl.sum(tl.where(is_diagonal, power, 0.0), 0)
-    direction = tl.sum(tl.where((diagonal == tl.max(diagonal, 0))[None, :], power, 0.0), 1)
-    variance = tl.sum(covariance * direction[:, None] * direction[None, :])
-    direction *= tl.rsqrt(tl.maximum(variance, 1e-16)) * (BINS / 3)
+    return tl.sum(tl.where((diagonal == tl.max(diagonal, 0))[None, :], power, 0.0), 1)
+
+
+@triton.jit
+def with_unit_variance(direction: tl.tensor, covariance: tl.tensor) -> tl.tensor:
+    return direction * tl.rsqrt(tl.maximum(tl.sum(covariance * direction[:, None] * direction[None, :]), 1e-16))
+
+
+@triton.jit
+def main_direction(
+    tokens: Tokens, start: tl.tensor, middle: tl.tensor, end: tl.tensor, REFINEMENTS: tl.constexpr, C: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The weights and the offset that turn a sketch into its bin."""
+    ROWS: tl.constexpr = min(C.block_m, SAMPLES)
+    moments = tl.zeros([C.features, C.features], tl.float32)
+    sums = tl.zeros([C.features, 16], tl.float32)
+    count = (end - start) // tl.cdiv(end - start, SAMPLES)
+    for first in tl.range(0, count, ROWS, num_stages=1):
+        features, inside = load_sample(tokens, start, end, first, C)
+        moments = dot16(tl.trans(features), features, moments)
+        sums = dot16(tl.trans(features), tl.full([ROWS, 16], 1.0, tl.float16), sums)
+    mean = tl.max(sums, 1) / count
+    covariance = moments / count - mean[:, None] * mean[None, :]
+    direction = with_unit_variance(widest_direction(covariance), covariance)
+
+    # Steps of two-means: turn towards the centre of the upper part. Of 16 cuts, one leaves it about the right size.
+    for _refinement in range(REFINEMENTS):
+        cuts = tl.sum(mean * direction, 0) + (tl.arange(0, 16) - 7.5) / 7
+        sums, counts = tl.zeros([C.features, 16], tl.float32), tl.zeros([16], tl.float32)
+        for first in tl.range(0, count, ROWS, num_stages=1):
+            features, inside = load_sample(tokens, start, end, first, C)
+            heights = dot16(features, tl.broadcast_to(direction[:, None], (C.features, 16)).to(tl.float16))
+            above = ((heights > cuts[None, :]) & inside[:, None]).to(tl.float32)
+            sums = dot16(tl.trans(features), above.to(tl.float16), sums)
+            counts += tl.sum(above, 0)
+        misses = tl.abs(counts / count * (end - start) - (end - middle))
+        pulls = tl.where((misses == tl.min(misses, 0))[None, :], sums - mean[:, None] * counts[None, :], 0.0)
+        direction = with_unit_variance(tl.sum(pulls, 1), covariance)
+    direction *= BINS / 3
     return direction, -tl.sum(mean * direction, 0) + BINS / 2
 
 
 @triton.jit
-def split(tokens: Tokens, start: tl.tensor, middle: tl.tensor, end: tl.tensor, C: tl.constexpr) -> None:
+def split(
+    tokens: Tokens, start: tl.tensor, middle: tl.tensor, end: tl.tensor, REFINEMENTS: tl.constexpr, C: tl.constexpr
+) -> None:
     """Move the tokens that lie lowest along the main direction before `middle`."""
-    direction, offset = main_direction(tokens, start, end, C)
+    direction, offset = main_direction(tokens, start, middle, end, REFINEMENTS, C)
     counts = tl.zeros([BINS], tl.int32)
     places = start + tl.arange(0, C.block_m)
     numbers = tl.load(tokens.order + places, places < end, 0)
@@ -137,7 +172,7 @@ def halve_tokens(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) ->
     middle = ((2 * node + 1) * blocks // halves).to(tl.int32) * C.plan_rows
     end = tl.minimum(((2 * node + 2) * blocks // halves).to(tl.int32) * C.plan_rows, tokens.length)
     if (start < middle) & (middle < end):
-        split(tokens, start, middle, end, C)
+        split(tokens, start, middle, end, 3, C)
 
 
 @triton.jit
@@ -151,5 +186,5 @@ def split_blocks(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) ->
         middle = start + tl.where(in_runs, RUN, RUN // 2)
         end = tl.minimum(tl.where(in_runs, (block + 1) * C.plan_rows, start + RUN), tokens.length)
         if middle < end:
-            split(tokens, start, middle, end, C)
+            split(tokens, start, middle, end, 0, C)  # refining these gains nothing
         tl.debug_barrier()
