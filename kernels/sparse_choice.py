@@ -62,7 +62,7 @@ def score_pieces(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) ->
         k, extra = load_centres(sizes, plan, at, pieces, count, C)
         weights = tl.exp2(dot16(k, tl.trans(q)) * gain + extra[:, None] - unit[None, :])
         weights = tl.sum(weights.reshape(C.block_n, CENTRE_SLOTS, BLOCKS), 1)
-        if C.planning == "together":
+        if C.side == "both":
             weights += tl.where(pieces[:, None] * C.piece // C.plan_rows == numbers[None, :], OWN_WEIGHT, 0.0)
         scores = clamp(weights.to(tl.int32, bitcast=True) >> (30 - SCORE_BITS), 0, 2**SCORE_BITS - 1)
         tl.store(rows[None, :] + pieces[:, None], scores, (numbers < blocks)[None, :] & (pieces < count)[:, None])

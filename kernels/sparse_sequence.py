@@ -41,8 +41,9 @@ def planning_launches(config: Config, sizes: Sizes, gpu: Gpu) -> list[tuple[Any,
         (gather_queries, common, heads * ceil_div(sizes.queries, RUN)),
     ]
     scoring = replace(common, regrouped=False, block_m=64, stages=1 if gpu.is_amd or config.block_d > 128 else 3)
+    side = "both" if config.planning == "together" else ""
     return [
         *launches,
-        (score_pieces, scoring, heads * ceil_div(blocks * CENTRE_SLOTS, scoring.block_m)),
+        (score_pieces, replace(scoring, side=side), heads * ceil_div(blocks * CENTRE_SLOTS, scoring.block_m)),
         (choose_pieces, replace(scoring, block_n=1024, warps=1, stages=1), heads * blocks),
     ]

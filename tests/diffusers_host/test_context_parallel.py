@@ -12,6 +12,10 @@ import torch.distributed as dist
 from clearattn.ops.precision import GRADIENT_BOUNDS
 from small_models import build, relative_error, run_stock
 
+pytestmark = pytest.mark.skipif(
+    torch.cuda.device_count() == 1, reason="NCCL needs two GPUs, and Gloo's functional collectives crash on one"
+)
+
 SCHEMES = {
     "ulysses": dict(ulysses_degree=2),
     "ring": dict(ring_degree=2),
@@ -54,7 +58,7 @@ def run_rank(rank, folder):
     if gpus:
         torch.cuda.set_device(device)
     dist.init_process_group(
-        {0: "cpu:gloo", 1: "gloo"}.get(gpus, "nccl"),  # unless it reads "cpu", diffusers gathers on the accelerator
+        "nccl" if gpus else "cpu:gloo",  # unless it reads "cpu", diffusers gathers on the accelerator
         store=dist.FileStore(str(folder / "store"), 2),
         rank=rank,
         world_size=2,

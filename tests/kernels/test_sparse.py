@@ -110,6 +110,15 @@ def test_a_lone_sink_is_computed_exactly(regroup):
     assert head_errors(out, reference_attention(q, k, v)).max() < 0.01
 
 
+def test_tokens_that_attend_to_themselves_keep_their_own_keys():
+    q, k, v = make_qkv(1, 1, 768, 768, 64)
+    k.copy_(q.mul_(2))
+    # In the means, a sink takes nearly all the weight, and every other key comes next.
+    q[..., 0], k[..., 0] = 4, 0
+    k[:, :, ::2, 0], k[:, :, 0], k[:, :, 0, 0] = 8, 0, 32
+    assert head_errors(run(EXACT, q, k, v, density=1 / 3)[0], reference_attention(q, k, v)).max() < 0.01
+
+
 def test_a_nan_query_spoils_only_its_own_row_and_a_nan_key_shows():
     q, k, v = make_qkv(1, 1, 256, 256, 64)
     q[:, :, 7] = torch.nan
