@@ -4,8 +4,6 @@ The groups share each K/V tile and take turns at P.V. Left to share the tensor c
 one's softmax runs under the others' products.
 """
 
-from typing import NamedTuple
-
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -18,174 +16,23 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from .arguments import Buffers, Sizes
-from .heads import Head, locate_rows, store_output
-from .masks import Schedule, masked_logits, schedule_tiles, scheduled_tile
-from .numerics import LN_2, admit_next_kernel, await_previous_kernel, instruct
+from .heads import Head, store_output
+from .hopper_loader import GROUPS, ROWS, Shared, count_blocks, load, open_block
+from .hopper_turns import await_turn, await_turn_after, pass_turn
+from .masks import Schedule, masked_logits, scheduled_tile
+from .numerics import LN_2, admit_next_kernel, await_previous_kernel
 from .portable import Sums8, balance_queries, close_rows
 from .quantise import ROTATION, quantise_queries, query_rotation, stack_blocks, unstack_blocks
 from .skipping import skipped_words
 from .softmax import LINEAR_EXP2_EXCESS, LOWEST, first_unit, in_operand_order, weigh_linearly, weigh_scores
 
-GROUPS = gl.constexpr(3)
-ROWS = gl.constexpr(64)
 LOW_BITS = gl.constexpr(0x55555555)
 sync_group = gl.barrier if hasattr(gl, "barrier") else gl.thread_barrier  # renamed in Triton 3.7
-copy_in = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
-
-
-class Shared(NamedTuple):
-    """Shared memory. Each buffer that the loader fills has a barrier for `ready` and one for `free`."""
-
-    q: gl.shared_memory_descriptor
-    q_ready: gl.shared_memory_descriptor
-    q_free: gl.shared_memory_descriptor
-    k: gl.shared_memory_descriptor
-    v: gl.shared_memory_descriptor
-    kv_ready: gl.shared_memory_descriptor
-    kv_free: gl.shared_memory_descriptor
-    q_codes: gl.shared_memory_descriptor
-    rotation: gl.shared_memory_descriptor
-    ones: gl.shared_memory_descriptor
 
 
 @gluon.constexpr_function
 def accumulator_layout(columns: int, bits: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // bits])
-
-
-@gluon.jit
-def count_blocks(sizes: Sizes, C: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """How many row blocks use all three groups, and how many there are in all."""
-    if C.packed:
-        wide = sizes.heads * (sizes.queries // C.block_m + sizes.batch)
-    else:
-        wide = (sizes.batch * sizes.heads - sizes.narrow_heads) * gl.cdiv(sizes.queries, C.block_m)
-    return wide, wide + sizes.narrow_heads * gl.cdiv(sizes.queries, 2 * ROWS)
-
-
-@gluon.jit
-def open_block(
-    buffers: Buffers, sizes: Sizes, block: gl.tensor, C: gl.constexpr
-) -> tuple[Head, gl.tensor, gl.tensor, Schedule]:
-    """A block's head, first row, end row and tiles. The last heads use two groups, to even out the last round."""
-    wide, _ = count_blocks(sizes, C)
-    if block < wide:
-        at, first_row = locate_rows(buffers, sizes, block, C.block_m, C)
-    else:
-        skipped = (sizes.batch * sizes.heads - sizes.narrow_heads) * gl.cdiv(sizes.queries, 2 * ROWS)
-        at, first_row = locate_rows(buffers, sizes, block - wide + skipped, 2 * ROWS, C)
-    row_count = gl.where(block < wide, C.block_m, 2 * ROWS)
-    schedule = schedule_tiles(buffers, sizes, at, first_row, row_count, C)
-    return at, first_row, gl.minimum(first_row + row_count, at.q_rows), schedule
-
-
-@gluon.jit
-def load_queries(
-    q_desc: tma.tensor_descriptor,
-    buffers: Buffers,
-    sizes: Sizes,
-    shared: Shared,
-    block: gl.tensor,
-    round: gl.tensor,
-    C: gl.constexpr,
-) -> None:
-    at, first_row, _, _ = open_block(buffers, sizes, block, C)
-    for group in gl.static_range(GROUPS):
-        ready = shared.q_ready.index(group)
-        mbarrier.wait(shared.q_free.index(group), round & 1 ^ 1)
-        mbarrier.expect(ready, q_desc.block_type.nbytes)
-        place = [0 if C.packed else at.batch, at.head, at.q_start + first_row + group * ROWS, 0]
-        copy_in(q_desc, place, ready, shared.q.index(group))
-
-
-@gluon.jit
-def as_parts(
-    tiles: gl.shared_memory_descriptor, desc: tma.tensor_descriptor, COUNT: gl.constexpr
-) -> gl.shared_memory_descriptor:
-    """The stages' memory in the blocks that `desc` copies. A tile is stored as bands of 128 bytes, each top down."""
-    shape: gl.constexpr = [tiles.shape[0] * COUNT, 1, 1, desc.block_shape[2], desc.block_shape[3]]
-    return tiles if COUNT == 1 else reinterpret(tiles, desc.dtype, shape, desc.layout)
-
-
-@gluon.jit
-def load_tile(
-    k_desc: tma.tensor_descriptor,
-    v_desc: tma.tensor_descriptor,
-    shared: Shared,
-    at: Head,
-    schedule: Schedule,
-    index: gl.tensor,
-    step: gl.tensor,
-    C: gl.constexpr,
-) -> None:
-    """One copy for K and one for V; or in a sparse call, one for each piece and band of channels."""
-    BANDS: gl.constexpr = C.block_v // 64 if C.piece > 0 else 1
-    k_parts, v_parts = as_parts(shared.k, k_desc, C.pieces), as_parts(shared.v, v_desc, C.pieces * BANDS)
-    stage = step % C.stages
-    ready = shared.kv_ready.index(stage)
-    mbarrier.wait(shared.kv_free.index(stage), step // C.stages & 1 ^ 1)
-    mbarrier.expect(ready, (k_desc.block_type.nbytes + v_desc.block_type.nbytes * BANDS) * C.pieces)
-    for part in gl.static_range(C.pieces):
-        if index < schedule.full:
-            piece = scheduled_tile(schedule, index * C.pieces + part, False, C)
-        else:
-            piece = scheduled_tile(schedule, index - schedule.full, True, C) * C.pieces + part
-        slot, row = at.k_slot + piece // C.pieces, piece % C.pieces * C.piece
-        copy_in(k_desc, [0, slot, row, 0], ready, k_parts.index(stage * C.pieces + part))
-        key = piece * (C.block_n // C.pieces)
-        for band in gl.static_range(BANDS):
-            place = [at.batch, at.kv_head, key, band * 64] if C.v_in_place else [0, slot, row, band * 64]
-            copy_in(v_desc, place, ready, v_parts.index((stage * BANDS + band) * C.pieces + part))
-
-
-@gluon.jit
-def load(
-    q_desc: tma.tensor_descriptor,
-    k_desc: tma.tensor_descriptor,
-    v_desc: tma.tensor_descriptor,
-    buffers: Buffers,
-    sizes: Sizes,
-    shared: Shared,
-    C: gl.constexpr,
-) -> None:
-    _, blocks = count_blocks(sizes, C)
-    step = 0
-    round = 0
-    for block in range(gl.program_id(0), blocks, gl.num_programs(0)):
-        load_queries(q_desc, buffers, sizes, shared, block, round, C)
-        round += 1
-        at, _first_row, _end_row, schedule = open_block(buffers, sizes, block, C)
-        for index in range(schedule.full + schedule.partial):
-            load_tile(k_desc, v_desc, shared, at, schedule, index, step, C)
-            step += 1
-
-
-@gluon.constexpr_function
-def turn_barrier(action: str, group: int) -> str:
-    """Triton itself uses the low barrier numbers. Two groups, of 128 threads each, meet at each of these."""
-    return f"bar.{action} {8 + group % 3}, 256;"
-
-
-@gluon.constexpr_function
-def turn_barrier_after(group: int) -> str:
-    return "{ .reg .pred go; setp.neu.f32 go, $3, -1.0; @go " + turn_barrier("sync", group) + " }"
-
-
-@gluon.jit
-def await_turn(GROUP: gl.constexpr) -> None:
-    instruct(turn_barrier("sync", GROUP))
-
-
-@gluon.jit
-def await_turn_after(weight: gl.tensor, GROUP: gl.constexpr) -> None:
-    """No weight is -1, but the test keeps the assembler from taking the turn before it has summed them."""
-    gl.inline_asm_elementwise(turn_barrier_after(GROUP), "=f,=f,f,f", [weight], gl.float32, False, 2)
-
-
-@gluon.jit
-def pass_turn(GROUP: gl.constexpr) -> None:
-    instruct(turn_barrier("arrive", GROUP + 1))
 
 
 @gluon.jit
