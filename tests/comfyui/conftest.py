@@ -43,6 +43,12 @@ def in_process(base_directory):
     return InProcess(base_directory)
 
 
+@pytest.fixture
+def run(in_process):
+    in_process.forget_results()
+    return in_process.run
+
+
 @pytest.fixture(scope="session")
 def start_server(base_directory, tmp_path_factory):
     from comfy_hosts import serving

@@ -20,12 +20,6 @@ NOT_REACHED = "WARNING: no attention call reached ClearAttention"
 
 
 @pytest.fixture
-def run(in_process):
-    in_process.forget_results()
-    return in_process.run
-
-
-@pytest.fixture
 def served(monkeypatch):
     """The layer and precision of each call that reaches `attention`, in order."""
     seen = []

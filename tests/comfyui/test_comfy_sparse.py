@@ -12,12 +12,6 @@ TEXT, LATENT = 11, 16
 
 
 @pytest.fixture
-def run(in_process):
-    in_process.forget_results()
-    return in_process.run
-
-
-@pytest.fixture
 def served(monkeypatch):
     """Each call's layer, precision, and conditioning if it is sparse. Torch stands in for the kernels."""
     seen = []

@@ -54,7 +54,7 @@ def shardable_case(family, scheme, device):
 
 def run_rank(rank, folder):
     gpus = torch.cuda.device_count()
-    device = torch.device("cuda", rank % gpus) if gpus else torch.device("cpu")
+    device = torch.device("cuda", rank) if gpus else torch.device("cpu")
     if gpus:
         torch.cuda.set_device(device)
     dist.init_process_group(
