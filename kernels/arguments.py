@@ -1,6 +1,7 @@
 """The arguments that every kernel takes: `(buffers, sizes, layer, C)`, with `C` the compile-time `Config`.
 
-In place of `layer`, the backward kernels take `grads`, and those that plan a sparse call take `plan`.
+In place of `layer`, the backward kernels take `grads`, and those that plan a sparse call take `plan`. The Hopper
+kernels also take tensor descriptors.
 """
 
 from dataclasses import dataclass
@@ -41,6 +42,7 @@ class Buffers(NamedTuple):
     evidence: Any
     row_lists: Any
     row_stats: Any
+    dq_sums: Any
 
 
 class Strides(NamedTuple):
@@ -117,6 +119,7 @@ class Plan(NamedTuple):
     mean_queries: Any
     entropies: Any  # of the weights that made each piece's centre
     scores: Any
+    lengths: Any  # of each batch item's copy of the keys, summaries included
     density: Any
 
 
@@ -159,6 +162,7 @@ class Config:
     negative_scale: bool = False
     after_torch: bool = False  # torch computes the output, and the kernel redoes only rows that it got wrong
     row_step: int = 0  # in the backward pass, the rows that a tile of keys takes at a time
+    one_sweep: bool = False  # the Hopper kernel computes all three gradients
     shared_tiles: bool = False  # several programs share those rows, and each stores its part in float32
     score_parts: int = 1  # dQ takes dS in this many 16-bit parts, as a sharp row's terms nearly cancel
     bias_gradient: str = ""  # "rows" if it is wanted for each query, "keys" if summed over them

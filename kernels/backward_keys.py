@@ -105,23 +105,24 @@ def store_keys(
     at: Head,
     share: tl.tensor,
     keys: tl.tensor,
+    channels: tl.tensor,
+    used: tl.tensor,
     gradient: tl.tensor,
     SIZE: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    channels = tl.arange(0, gradient.shape[1])
     batch = share if C.packed else share * sizes.batch + at.batch
     pointers = token_pointers(base, strides, batch, at.kv_head, at.k_start, keys, channels, C)
     inside = keys < (at.k_len if C.packed else sizes.keys)
-    tl.store(pointers, narrow(gradient, base.dtype.element_ty), within(inside, channels, SIZE))
+    tl.store(pointers, tl.where(used[:, None], gradient, 0.0), within(inside, channels, SIZE))
 
 
 @triton.jit
-def key_gradients(buffers: Buffers, sizes: Sizes, grads: Gradients, C: tl.constexpr) -> None:
+def store_key_gradients(buffers: Buffers, sizes: Sizes, grads: Gradients, program: tl.tensor, C: tl.constexpr) -> None:
     """One tile of keys, over one share of the rows of each query head that it serves."""
     shares = sizes.shares if C.shared_tiles else 1
-    share = tl.program_id(0) % shares
-    at, tile = locate_keys(buffers, sizes, grads, tl.program_id(0) // shares, C)
+    share = program % shares
+    at, tile = locate_keys(buffers, sizes, grads, program // shares, C)
     numbers = tile * C.block_n + tl.arange(0, C.block_n)
     used = key_is_used(buffers, sizes, at, numbers, C)
     k, v = load_keys(buffers, sizes, at, 0, numbers, used, C), load_values(buffers, sizes, at, 0, numbers, used, C)
@@ -148,7 +149,36 @@ def key_gradients(buffers: Buffers, sizes: Sizes, grads: Gradients, C: tl.conste
                 for index in range(share, schedule.partial, shares):
                     rows = schedule_entry(schedule, index, True, C.plan_per_row) * C.row_step + steps
                     dk, dv = add_rows(buffers, sizes, grads, head, rows, keys, dk, dv, True, C)
-    dk = tl.where(used[:, None], dk * (sizes.scale / WEIGHT_UNIT / keys.scale), 0.0)
-    dv = tl.where(used[:, None], dv * (1 / WEIGHT_UNIT), 0.0)
-    store_keys(grads.dk, grads.dk_strides, sizes, at, share, numbers, dk, C.head_size, C)
-    store_keys(grads.dv, grads.dv_strides, sizes, at, share, numbers, dv, C.value_size, C)
+    dk *= sizes.scale / WEIGHT_UNIT / keys.scale
+    store_keys(
+        grads.dk,
+        grads.dk_strides,
+        sizes,
+        at,
+        share,
+        numbers,
+        tl.arange(0, C.block_d),
+        used,
+        narrow(dk, grads.dk.dtype.element_ty),
+        C.head_size,
+        C,
+    )
+    dv *= 1 / WEIGHT_UNIT
+    store_keys(
+        grads.dv,
+        grads.dv_strides,
+        sizes,
+        at,
+        share,
+        numbers,
+        tl.arange(0, C.block_v),
+        used,
+        narrow(dv, grads.dv.dtype.element_ty),
+        C.value_size,
+        C,
+    )
+
+
+@triton.jit
+def key_gradients(buffers: Buffers, sizes: Sizes, grads: Gradients, C: tl.constexpr) -> None:
+    store_key_gradients(buffers, sizes, grads, tl.program_id(0), C)

@@ -14,7 +14,7 @@ from .backward_terms import gradient_scale, load_d_lse, load_d_out, row_stats
 from .exact import Sums, empty_sums, scheduled_key, weigh_tile
 from .heads import Head, load_keys, load_queries, load_rows, locate_rows, rows_from, token_pointers, within
 from .masks import Schedule, key_is_used, row_has_keys, schedule_tiles, scheduled_tile, score_gain, used_span
-from .numerics import INF, LOG2_E, any_of, dot16, narrow, widen
+from .numerics import INF, LOG2_E, any_of, dot16, is_finite, narrow, widen
 from .softmax import FP16_CEILING
 from .statistics import spread_over
 
@@ -111,6 +111,34 @@ def centre_of_keys(
 
 
 @triton.jit
+def store_dq(
+    buffers: Buffers,
+    sizes: Sizes,
+    grads: Gradients,
+    at: Head,
+    rows: tl.tensor,
+    schedule: Schedule,
+    dq: tl.tensor,
+    miss: tl.tensor,
+    heaviest: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """Store dQ for a `delta` that was off by `miss`. Returns a margin that is 0 or more if that was close enough."""
+    has_keys = row_has_keys(buffers, sizes, at, rows, C)
+    # The miss has added that much of the row's weighted mean key, for which the keys' centre stands in.
+    centre, spread = centre_of_keys(buffers, sizes, at, schedule, C)
+    dq = tl.where(has_keys[:, None], dq - miss[:, None] * centre[None, :], 0.0)
+    # A sharp row's mean key is one of the outermost.
+    missed = tl.sum(tl.where(has_keys, miss * miss * (heaviest * 4 + 0.75), 0.0), 0)
+    allowed = tl.sum(dq * dq) * (sizes.error_limit * sizes.error_limit)
+    dq *= score_gain(buffers, sizes, at, rows, tl.full(rows.shape, 1.0, tl.float32) * sizes.scale, C)[:, None]
+    channels = tl.arange(0, C.block_d)
+    pointers = token_pointers(grads.dq, grads.dq_strides, at.batch, at.head, at.q_start, rows, channels, C)
+    tl.store(pointers, narrow(dq, grads.dq.dtype.element_ty), within(rows < at.q_rows, channels, C.head_size))
+    return allowed - tl.where(missed == 0, 0.0, missed * spread)
+
+
+@triton.jit
 def pass_over_keys(
     buffers: Buffers, sizes: Sizes, grads: Gradients, at: Head, rows: Rows, schedule: Schedule, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -136,28 +164,37 @@ def pass_over_keys(
     tl.store(unit_pointers, tl.where(has_keys, sums.unit + tl.log2(sums.total) - FP16_CEILING, INF), exists)
     tl.store(delta_pointers, tl.where(has_keys, delta, 0.0), exists)
 
-    # The miss has added that much of the row's weighted mean key, for which the keys' centre stands in.
-    centre, spread = centre_of_keys(buffers, sizes, at, schedule, C)
-    dq = tl.where(has_keys[:, None], sums.weighted * share[:, None] - miss[:, None] * centre[None, :], 0.0)
-    # A sharp row's mean key is one of the outermost.
-    missed = tl.sum(tl.where(has_keys, miss * miss * (extras.heaviest / sums.total * 4 + 0.75), 0.0), 0)
-    is_close = (missed == 0) | (missed * spread <= tl.sum(dq * dq) * (sizes.error_limit * sizes.error_limit))
-    dq *= score_gain(buffers, sizes, at, rows.numbers, tl.full([C.block_m], 1.0, tl.float32) * sizes.scale, C)[:, None]
-    channels = tl.arange(0, C.block_d)
-    pointers = token_pointers(grads.dq, grads.dq_strides, at.batch, at.head, at.q_start, rows.numbers, channels, C)
-    tl.store(pointers, narrow(dq, rows.q.dtype), within(rows.numbers < at.q_rows, channels, C.head_size))
+    dq, heaviest = sums.weighted * share[:, None], extras.heaviest / sums.total
+    is_close = store_dq(buffers, sizes, grads, at, rows.numbers, schedule, dq, miss, heaviest, C) >= 0
     return delta, is_close, ~any_of(has_keys & ~((sums.total > 1 / UNIT_RANGE) & (sums.total < UNIT_RANGE)))
 
 
 @triton.jit
-def query_gradients(buffers: Buffers, sizes: Sizes, grads: Gradients, C: tl.constexpr) -> None:
-    at, first_row = locate_rows(buffers, sizes, tl.program_id(0), C.block_m, C)
+def guess_delta(
+    buffers: Buffers,
+    sizes: Sizes,
+    grads: Gradients,
+    at: Head,
+    rows: tl.tensor,
+    has_keys: tl.tensor,
+    d_out: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tensor:
+    out = load_rows(buffers.out, grads.out_strides, at, rows, tl.arange(0, C.block_v), has_keys, C.value_size, C)
+    return tl.sum(widen(d_out) * widen(out), 1) - load_d_lse(sizes, grads, at, rows, has_keys, C)
+
+
+@triton.jit
+def store_query_gradients(buffers: Buffers, sizes: Sizes, grads: Gradients, block: tl.tensor, C: tl.constexpr) -> None:
+    at, first_row = locate_rows(buffers, sizes, block, C.block_m, C)
     rows = rows_from(first_row, C.block_m, C)
     has_keys = row_has_keys(buffers, sizes, at, rows, C)
     q = load_queries(buffers, sizes, at, rows, C)
     d_out = load_d_out(grads, at, rows, has_keys, C)
-    out = load_rows(buffers.out, grads.out_strides, at, rows, tl.arange(0, C.block_v), has_keys, C.value_size, C)
-    delta = tl.sum(widen(d_out) * widen(out), 1) - load_d_lse(sizes, grads, at, rows, has_keys, C)
+    delta = guess_delta(buffers, sizes, grads, at, rows, has_keys, d_out, C)
+    if C.one_sweep:  # which has measured it
+        measured = tl.load(row_stats(buffers, sizes, at, rows, C)[1])
+        delta = tl.where(is_finite(measured), measured, delta)
     scale = gradient_scale(buffers, sizes, at, C)
     schedule = schedule_tiles(buffers, sizes, at, first_row, C.block_m, C)
     unit = empty_sums(C.block_m, 16).unit
@@ -174,3 +211,8 @@ def query_gradients(buffers: Buffers, sizes: Sizes, grads: Gradients, C: tl.cons
         else:
             delta = true_delta
             passes_left = tl.where(is_close, 0, tl.minimum(passes_left, 2) - 1)
+
+
+@triton.jit
+def query_gradients(buffers: Buffers, sizes: Sizes, grads: Gradients, C: tl.constexpr) -> None:
+    store_query_gradients(buffers, sizes, grads, tl.program_id(0), C)

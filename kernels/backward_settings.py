@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from .arguments import Config, Sizes
-from .settings import Gpu, is_short, padded, selected_settings, tile_side, tiled
+from .settings import Gpu, is_short, padded, selected_settings, tile_side, tiled, with_equal_widths
 from .workspace import ceil_div
 
 # A program that shares a tile of keys takes at least this many steps of rows, and a tile has at most so many programs.
@@ -42,6 +42,12 @@ def backward_settings(base: Config, gpu: Gpu, queries: int, keys: int) -> Config
         row_step = min(row_step, tile_side(base.block_rows))
     parts = parts if config.block_n == block_n else 1
     return replace(config, row_step=row_step, tile_parts=parts, grain=math.gcd(config.grain, row_step))
+
+
+def one_sweep_settings(base: Config, gpu: Gpu) -> Config:
+    """The Hopper kernel's tiles, on which the portable kernels redo a head."""
+    config = tiled(with_equal_widths(base), gpu, 128, 128, 8, 3)
+    return replace(config, one_sweep=True, row_step=64, tile_parts=2, grain=min(config.grain, 64))
 
 
 def key_settings(main: Config, gpu: Gpu) -> Config:

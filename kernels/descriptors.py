@@ -1,14 +1,17 @@
-"""The tensor descriptors through which the Hopper kernel copies Q, K and V tiles."""
+"""The tensor descriptors through which the Hopper kernels copy their tiles."""
 
+from collections.abc import Callable
 from typing import Any
 
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language import NVMMASharedLayout
 
-from .arguments import Config, Sizes, Strides
+from .arguments import Buffers, Config, Sizes, Strides
 from .workspace import TORCH_TYPES, scratch_types
 
-__all__ = ["Descriptor", "GluonASTSource", "descriptor_shapes", "descriptor_types"]
+__all__ = ["GluonASTSource", "describer", "descriptor_type"]
+
+Geometry = tuple[list[int], list[int]]  # shape and strides
 
 
 class Descriptor:
@@ -18,7 +21,7 @@ class Descriptor:
     padding = "zero"
     round_f32_to_tf32 = False
 
-    def __init__(self, address: int, geometry: tuple[list[int], list[int]]) -> None:
+    def __init__(self, address: int, geometry: Geometry) -> None:
         self.address = address
         self.shape, self.strides = geometry
 
@@ -35,33 +38,47 @@ def v_tile_shape(config: Config) -> tuple[int, int]:
     return (config.block_n, config.block_v) if config.pv == "bf16" else (config.block_v, config.block_n)
 
 
-def descriptor_types(config: Config) -> list[str]:
-    tiles = [
-        (config.dtype, 64, config.block_d),
-        ("i8", config.piece or config.block_n, config.block_d),
-        (scratch_types(config)["v_tiles"], *((config.piece, 64) if config.piece else v_tile_shape(config))),
-    ]
-    types = []
-    for name, rows, columns in tiles:
-        size = TORCH_TYPES[name].itemsize
-        layout = NVMMASharedLayout(min(128, columns * size), 8 * size, rank=4)
-        types.append(f"tensordesc<{name}[1,1,{rows},{columns}],{layout!r}>")
-    return types
+def descriptor_type(name: str, config: Config) -> str:
+    if name in ("q_desc", "d_out_desc"):
+        element, rows, columns = config.dtype, 64, config.block_d
+    elif config.pv == "exact":
+        element, rows, columns = config.dtype, config.block_n, config.block_d
+    elif name == "k_desc":
+        element, rows, columns = "i8", config.piece or config.block_n, config.block_d
+    else:
+        element = scratch_types(config)["v_tiles"]
+        rows, columns = (config.piece, 64) if config.piece else v_tile_shape(config)
+    size = TORCH_TYPES[element].itemsize
+    layout = NVMMASharedLayout(min(128, columns * size), 8 * size, rank=4)
+    return f"tensordesc<{element}[1,1,{rows},{columns}],{layout!r}>"
 
 
-def descriptor_shapes(config: Config, sizes: Sizes) -> list[tuple[list[int], list[int]]]:
-    """Shape and strides for Q, K and V. Reads past a shape give zeros."""
+def view(config: Config, sizes: Sizes, strides: Strides, heads: int, tokens: int, width: int) -> Geometry:
+    """Reads past the shape give zeros. An axis of one element still needs a stride."""
+    return [1 if config.packed else sizes.batch, heads, tokens, width], [stride or 8 for stride in strides[:3]] + [1]
+
+
+def described_buffers(config: Config, sizes: Sizes) -> dict[str, tuple[str, Geometry]]:
+    """The member of `Buffers` that each descriptor reads, and how."""
     kv_heads = sizes.heads // sizes.group
 
-    def view(strides: Strides, heads: int, tokens: int, width: int) -> tuple[list[int], list[int]]:
-        shape = [1 if config.packed else sizes.batch, heads, tokens, width]
-        return shape, [stride or 8 for stride in strides[:3]] + [1]  # an axis of one element still needs a stride
-
-    def tiles(rows: int, columns: int) -> tuple[list[int], list[int]]:
+    def tiles(rows: int, columns: int) -> Geometry:
         return [1, kv_heads * sizes.key_slots, rows, columns], [rows * columns, rows * columns, columns, 1]
 
-    return [
-        view(sizes.q, sizes.heads, sizes.queries, config.head_size),
-        tiles(config.block_n, config.block_d),
-        view(sizes.v, kv_heads, sizes.keys, config.value_size) if config.v_in_place else tiles(*v_tile_shape(config)),
-    ]
+    k = "k", view(config, sizes, sizes.k, kv_heads, sizes.keys, config.head_size)
+    v = "v", view(config, sizes, sizes.v, kv_heads, sizes.keys, config.value_size)
+    return {
+        "q_desc": ("q", view(config, sizes, sizes.q, sizes.heads, sizes.queries, config.head_size)),
+        "k_desc": k if config.pv == "exact" else ("k_tiles", tiles(config.block_n, config.block_d)),
+        "v_desc": v if config.v_in_place else ("v_tiles", tiles(*v_tile_shape(config))),
+    }
+
+
+def describer(name: str, config: Config, sizes: Sizes) -> Callable[[tuple[int, ...], Any], Descriptor]:
+    """A function of a call's addresses and `Gradients` that makes one of its descriptors."""
+    if name == "d_out_desc":  # whose strides are not known beforehand
+        shape = sizes.heads, sizes.queries, config.value_size
+        return lambda _, grads: Descriptor(grads.d_out, view(config, sizes, grads.d_out_strides, *shape))
+    buffer, geometry = described_buffers(config, sizes)[name]
+    place = Buffers._fields.index(buffer)
+    return lambda buffers, _: Descriptor(buffers[place], geometry)

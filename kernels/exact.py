@@ -105,13 +105,28 @@ def value_level(
 
 
 @triton.jit
-def store_rows(
+def count_visited_keys(at: Head, schedule: Schedule, C: tl.constexpr) -> tl.tensor:
+    return at.k_len if C.piece > 0 else tl.minimum((schedule.full + schedule.partial) * C.block_n, at.k_len)
+
+
+@triton.jit
+def first_visited_key(schedule: Schedule, C: tl.constexpr) -> tl.tensor:
+    key = 0
+    if not C.single_tile:
+        if schedule.full > 0:
+            key = scheduled_key(schedule, 0, False, C)
+        elif schedule.partial > 0:
+            key = scheduled_key(schedule, 0, True, C)
+    return key
+
+
+@triton.jit
+def finish_rows(
     buffers: Buffers, sizes: Sizes, at: Head, rows: tl.tensor, sums: Sums, level: tl.tensor, C: tl.constexpr
-) -> tl.tensor:
-    """Store finished rows. They can be trusted if the returned margins sum to 0 or more."""
+) -> tuple[tl.tensor, tl.tensor]:
+    """Store the log-sum-exp. Returns the output, and margins that sum to 0 or more if it can be trusted."""
     has_keys = row_has_keys(buffers, sizes, at, rows, C)
     out = sums.weighted * tl.where(has_keys, 1 / sums.total, 0.0)[:, None]
-    store_output(buffers, sizes, at, rows, tl.arange(0, C.block_v), narrow(out, buffers.out.dtype.element_ty), C)
     if C.with_lse:
         lse = (sums.unit + tl.log2(sums.total)) * LN_2
         if C.additive:
@@ -122,8 +137,20 @@ def store_rows(
     energy = tl.sum(out * out, 1)
     ceiling: tl.constexpr = 65504.0**2 if C.dtype == "fp16" else 1e38
     sound = (energy <= ceiling) & (sums.total >= 2.0**FP16_CEILING / 2) & (tl.abs(sums.peak) < WIDE_LOGIT)
+    if C.hopper:  # whose weights may outgrow their unit
+        sound &= sums.total < 2.0**120
     spread = 1 - 2.0**FP16_CEILING / sums.total
-    return tl.where(has_keys, tl.where(sound, energy - spread * spread * level * CANCELLED_ENERGY, -INF), -energy)
+    margins = tl.where(sound, energy - spread * spread * level * CANCELLED_ENERGY, -INF)
+    return narrow(out, buffers.out.dtype.element_ty), tl.where(has_keys, margins, -energy)
+
+
+@triton.jit
+def store_rows(
+    buffers: Buffers, sizes: Sizes, at: Head, rows: tl.tensor, sums: Sums, level: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    out, margins = finish_rows(buffers, sizes, at, rows, sums, level, C)
+    store_output(buffers, sizes, at, rows, tl.arange(0, C.block_v), out, C)
+    return margins
 
 
 @triton.jit
@@ -135,7 +162,6 @@ def attend_exactly(
     q = load_queries(buffers, sizes, at, rows, C)
     sums = empty_sums(C.block_m, C.block_v)
     schedule = schedule_tiles(buffers, sizes, at, first_row, C.block_m, C)
-    some_key = 0
     if C.single_tile:
         sums = visit_tile(buffers, sizes, at, rows, 0, q, sums, True, C)
     else:
@@ -143,13 +169,8 @@ def attend_exactly(
             sums = visit_tile(buffers, sizes, at, rows, scheduled_key(schedule, step, False, C), q, sums, False, C)
         for step in tl.range(schedule.partial * C.tile_parts, num_stages=C.partial_stages):
             sums = visit_tile(buffers, sizes, at, rows, scheduled_key(schedule, step, True, C), q, sums, True, C)
-        if schedule.full > 0:
-            some_key = scheduled_key(schedule, 0, False, C)
-        elif schedule.partial > 0:
-            some_key = scheduled_key(schedule, 0, True, C)
 
-    key_count = at.k_len if C.piece > 0 else tl.minimum((schedule.full + schedule.partial) * C.block_n, at.k_len)
-    level = value_level(buffers, sizes, at, some_key, key_count, C)
+    level = value_level(buffers, sizes, at, first_visited_key(schedule, C), count_visited_keys(at, schedule, C), C)
     if not tl.sum(store_rows(buffers, sizes, at, rows, sums, level, C), 0) >= 0:
         tl.debug_barrier()  # other threads are about to store to the same rows
         attend_carefully(buffers, sizes, at, first_row, schedule, layer, C)

@@ -12,7 +12,7 @@ from .arguments import Buffers, Sizes
 from .exact import attend_exactly, empty_sums, visit_tile
 from .heads import Head, clamp, head_number, load_output, load_queries, open_head, open_share, row_offset
 from .masks import row_has_keys
-from .numerics import INF, LN_2, admit_next_kernel, await_previous_kernel, narrow, widen
+from .numerics import INF, LN_2, admit_next_kernel, await_previous_kernel, follow_previous_kernel, narrow, widen
 from .skipping import is_listed
 from .softmax import LOWEST
 
@@ -177,8 +177,7 @@ def is_in_doubt(buffers: Buffers, numbers: tl.tensor, inside: tl.tensor, limit: 
 @triton.jit
 def rescue_heads(buffers: Buffers, sizes: Sizes, layer: tl.int32, C: tl.constexpr) -> None:
     """Every program reaches the same verdicts, then takes its share of the failed heads' rows."""
-    await_previous_kernel(C)
-    admit_next_kernel(C)
+    follow_previous_kernel(C)
     head_count = sizes.batch * sizes.heads
     failed = tl.zeros([], tl.int64)
     turn = tl.program_id(0)

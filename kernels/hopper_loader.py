@@ -4,34 +4,29 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    mbarrier,
-    tma,
-)
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from .arguments import Buffers, Sizes
 from .heads import Head, locate_rows
-from .masks import Schedule, schedule_tiles, scheduled_tile
+from .hopper_basics import ROWS, Ring, await_free, copy_in, refill, reinterpret, stage_of, sync_group
+from .masks import Schedule, masked_logits, schedule_tiles, scheduled_tile
+from .skipping import weigh_summaries
 
 GROUPS = gl.constexpr(3)
-ROWS = gl.constexpr(64)
-copy_in = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 
 
 class Shared(NamedTuple):
-    """Shared memory. Each buffer that the loader fills has a barrier for `ready` and one for `free`."""
+    """Shared memory. In 8 bits, a tile of V comes and goes under its K's barriers."""
 
-    q: gl.shared_memory_descriptor
-    q_ready: gl.shared_memory_descriptor
-    q_free: gl.shared_memory_descriptor
-    k: gl.shared_memory_descriptor
-    v: gl.shared_memory_descriptor
-    kv_ready: gl.shared_memory_descriptor
-    kv_free: gl.shared_memory_descriptor
+    q: Ring  # the groups take its tiles in turn
+    k: Ring
+    v: Ring
+    biases: gl.shared_memory_descriptor  # of the keys of each stage's partial tile, in log2 units
+    # The rest is for 8 bits only.
     q_codes: gl.shared_memory_descriptor
     rotation: gl.shared_memory_descriptor
     ones: gl.shared_memory_descriptor
+    k_steps: gl.shared_memory_descriptor  # in a sparse call, the scale of each stage's pieces
 
 
 @gluon.jit
@@ -61,25 +56,6 @@ def open_block(
 
 
 @gluon.jit
-def load_queries(
-    q_desc: tma.tensor_descriptor,
-    buffers: Buffers,
-    sizes: Sizes,
-    shared: Shared,
-    block: gl.tensor,
-    round: gl.tensor,
-    C: gl.constexpr,
-) -> None:
-    at, first_row, _, _ = open_block(buffers, sizes, block, C)
-    for group in gl.static_range(GROUPS):
-        ready = shared.q_ready.index(group)
-        mbarrier.wait(shared.q_free.index(group), round & 1 ^ 1)
-        mbarrier.expect(ready, q_desc.block_type.nbytes)
-        place = [0 if C.packed else at.batch, at.head, at.q_start + first_row + group * ROWS, 0]
-        copy_in(q_desc, place, ready, shared.q.index(group))
-
-
-@gluon.jit
 def as_parts(
     tiles: gl.shared_memory_descriptor, desc: tma.tensor_descriptor, COUNT: gl.constexpr
 ) -> gl.shared_memory_descriptor:
@@ -89,7 +65,50 @@ def as_parts(
 
 
 @gluon.jit
-def load_tile(
+def scheduled_piece(schedule: Schedule, index: gl.tensor, part: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """A part of the `index`-th tile, counting the full ones first. Unless the call is sparse, it is the tile."""
+    if index < schedule.full:
+        piece = scheduled_tile(schedule, index * C.pieces + part, False, C)
+    else:
+        piece = scheduled_tile(schedule, index - schedule.full, True, C) * C.pieces + part
+    return piece
+
+
+@gluon.jit
+def open_stage(
+    buffers: Buffers,
+    sizes: Sizes,
+    shared: Shared,
+    at: Head,
+    first_row: gl.tensor,
+    schedule: Schedule,
+    index: gl.tensor,
+    step: gl.tensor,
+    C: gl.constexpr,
+) -> None:
+    """Wait for V's stage, and leave there what each group would otherwise have to look up."""
+    stage = stage_of(shared.v, step)
+    if C.piece > 0:
+        pieces = scheduled_piece(schedule, index, gl.arange(0, C.pieces, gl.BlockedLayout([1], [32], [1], [0])), C)
+        k_steps = gl.load(buffers.tile_scales + 2 * (at.k_slot + pieces // C.pieces))
+    await_free(shared.v, step)
+    if C.piece > 0:
+        shared.k_steps.index(stage).store(k_steps)
+    if not C.banded and index >= schedule.full:
+        keys = scheduled_tile(schedule, index - schedule.full, True, C) * C.block_n
+        keys += gl.arange(0, C.block_n, gl.BlockedLayout([4], [32], [1], [0]))
+        biases, _ = masked_logits(buffers, sizes, at, first_row, keys, gl.zeros_like(keys).to(gl.float32), 0.0, C)
+        shared.biases.index(stage).store(weigh_summaries(buffers, sizes, at, first_row, keys, biases, C))
+    sync_group()
+
+
+@gluon.jit
+def key_place(at: Head, key: gl.tensor, channel: gl.constexpr, C: gl.constexpr) -> list[gl.tensor]:
+    return [0 if C.packed else at.batch, at.kv_head, at.k_start + key, channel]
+
+
+@gluon.jit
+def load_quantised_tile(
     k_desc: tma.tensor_descriptor,
     v_desc: tma.tensor_descriptor,
     shared: Shared,
@@ -101,21 +120,17 @@ def load_tile(
 ) -> None:
     """One copy for K and one for V; or in a sparse call, one for each piece and band of channels."""
     BANDS: gl.constexpr = C.block_v // 64 if C.piece > 0 else 1
-    k_parts, v_parts = as_parts(shared.k, k_desc, C.pieces), as_parts(shared.v, v_desc, C.pieces * BANDS)
-    stage = step % C.stages
-    ready = shared.kv_ready.index(stage)
-    mbarrier.wait(shared.kv_free.index(stage), step // C.stages & 1 ^ 1)
+    k_parts, v_parts = as_parts(shared.k.tiles, k_desc, C.pieces), as_parts(shared.v.tiles, v_desc, C.pieces * BANDS)
+    stage = stage_of(shared.k, step)
+    ready = shared.k.ready.index(stage)
     mbarrier.expect(ready, (k_desc.block_type.nbytes + v_desc.block_type.nbytes * BANDS) * C.pieces)
     for part in gl.static_range(C.pieces):
-        if index < schedule.full:
-            piece = scheduled_tile(schedule, index * C.pieces + part, False, C)
-        else:
-            piece = scheduled_tile(schedule, index - schedule.full, True, C) * C.pieces + part
+        piece = scheduled_piece(schedule, index, part, C)
         slot, row = at.k_slot + piece // C.pieces, piece % C.pieces * C.piece
         copy_in(k_desc, [0, slot, row, 0], ready, k_parts.index(stage * C.pieces + part))
         key = piece * (C.block_n // C.pieces)
         for band in gl.static_range(BANDS):
-            place = [at.batch, at.kv_head, key, band * 64] if C.v_in_place else [0, slot, row, band * 64]
+            place = key_place(at, key, band * 64, C) if C.v_in_place else [0, slot, row, band * 64]
             copy_in(v_desc, place, ready, v_parts.index((stage * BANDS + band) * C.pieces + part))
 
 
@@ -131,11 +146,20 @@ def load(
 ) -> None:
     _, blocks = count_blocks(sizes, C)
     step = 0
-    round = 0
+    q_step = 0
     for block in range(gl.program_id(0), blocks, gl.num_programs(0)):
-        load_queries(q_desc, buffers, sizes, shared, block, round, C)
-        round += 1
-        at, _first_row, _end_row, schedule = open_block(buffers, sizes, block, C)
+        at, first_row, _end_row, schedule = open_block(buffers, sizes, block, C)
+        for group in gl.static_range(GROUPS):
+            place = [0 if C.packed else at.batch, at.head, at.q_start + first_row + group * ROWS, 0]
+            refill(shared.q, q_step + group, q_desc, place)
+        q_step += GROUPS
         for index in range(schedule.full + schedule.partial):
-            load_tile(k_desc, v_desc, shared, at, schedule, index, step, C)
+            if C.pv == "exact":
+                key = scheduled_piece(schedule, index, 0, C) * C.block_n
+                refill(shared.k, step, k_desc, key_place(at, key, 0, C))
+            open_stage(buffers, sizes, shared, at, first_row, schedule, index, step, C)
+            if C.pv == "exact":
+                refill(shared.v, step, v_desc, key_place(at, key, 0, C))
+            else:
+                load_quantised_tile(k_desc, v_desc, shared, at, schedule, index, step, C)
             step += 1

@@ -91,7 +91,7 @@ def gradient_types(config: Config) -> Gradients:
 def plan_types(config: Config) -> Plan:
     numbers = [Typed(name, 16) for name in ("*i32", "*i32", "*i32", "*fp32", "*fp16", "*i32")]
     tokens = [Typed("*" + config.dtype, 16)] * 6
-    return Plan._make((*numbers, *tokens, Typed("*fp32", 16), Typed("*i16", 16), Typed("fp32")))
+    return Plan._make((*numbers, *tokens, Typed("*fp32", 16), Typed("*i16", 16), Typed("*i32"), Typed("fp32")))
 
 
 # By the name of a kernel's third argument.
@@ -111,15 +111,14 @@ def known_multiples(types: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tu
 
 
 def compile_kernel(kernel: Any, config: Config, target: GPUTarget) -> CompiledKernel:
-    types: list[Any] = [*argument_types(config)]
+    names = kernel.arg_names[2:-1]
+    types: list[Any] = [*argument_types(config), *(EXTRA_TYPES[name](config) for name in names if name in EXTRA_TYPES)]
     source_type = ASTSource
-    if "q_desc" in kernel.arg_names:
-        from .descriptors import GluonASTSource, descriptor_types
+    if "q_desc" in names:
+        from .descriptors import GluonASTSource, descriptor_type
 
-        types += map(Typed, descriptor_types(config))
+        types += [Typed(descriptor_type(name, config)) for name in names if name not in EXTRA_TYPES]
         source_type = GluonASTSource
-    else:
-        types.append(EXTRA_TYPES[kernel.arg_names[2]](config))
     signature = dict(zip(kernel.arg_names, [*map(type_names, types), "constexpr"], strict=True))
     options: dict[str, Any] = {"num_warps": config.warps, "num_stages": config.stages, "enable_fp_fusion": True}
     if target.backend == "cuda":

@@ -103,3 +103,10 @@ def await_previous_kernel(C: tl.constexpr) -> None:
 def admit_next_kernel(C: tl.constexpr) -> None:
     if C.overlap_launches:
         instruct("griddepcontrol.launch_dependents;")
+
+
+@triton.jit
+def follow_previous_kernel(C: tl.constexpr) -> None:
+    """How most kernels in a chain begin: only the cost of launching them is hidden."""
+    await_previous_kernel(C)
+    admit_next_kernel(C)

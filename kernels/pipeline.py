@@ -31,16 +31,16 @@ class Pipeline:
         self.zeroed_bytes = self.offsets[2] if shares_flags or self.offsets[2] > self.offsets[1] else 0
         launches = list_launches(config, sizes, gpu)
         load_kernels({(kernel, settings) for kernel, settings, _ in launches}, device)
-        self.launches = [(bind(*launch, device), launch[0].arg_names[2]) for launch in launches]
-        if config.hopper:
-            from .descriptors import Descriptor, descriptor_shapes
+        self.launches = [
+            (bind(*launch, device), launch[0].arg_names[2], self.describers(launch[0])) for launch in launches
+        ]
 
-            self.describe, self.geometries = Descriptor, descriptor_shapes(config, sizes)
-            self.described = [
-                0,
-                Buffers._fields.index("k_tiles"),
-                Buffers._fields.index("v" if config.v_in_place else "v_tiles"),
-            ]
+    def describers(self, kernel: Any) -> list[Any]:
+        if "q_desc" not in kernel.arg_names:
+            return []
+        from .descriptors import describer
+
+        return [describer(name, self.config, self.sizes) for name in kernel.arg_names if name.endswith("_desc")]
 
     def __call__(self, tensors: Tensors, layer: int, extra: Any = None) -> None:
         """`tensors` are the leading members of `Buffers`; `extra` is the `Gradients` or the `Plan`."""
@@ -56,13 +56,13 @@ class Pipeline:
             base = 0 if scratch is None else scratch.data_ptr()
             given = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
             buffers = (*given, *[0] * (GIVEN_BUFFERS - len(given)), *[base + offset for offset in self.offsets])
-            extra = extra and tuple(map(address_of, extra))
-            for launch, third in self.launches:
-                if third != "q_desc":
-                    launch(stream, buffers, self.sizes, layer if third == "layer" else extra)
+            extra = extra and extra._make(map(address_of, extra))
+            for launch, third, describers in self.launches:
+                if describers:
+                    descriptors = [describe(buffers, extra) for describe in describers]
+                    launch(stream, buffers, self.sizes, *([extra] if extra else []), *descriptors)
                 else:
-                    descriptors = map(self.describe, [buffers[place] for place in self.described], self.geometries)
-                    launch(stream, buffers, self.sizes, *descriptors)
+                    launch(stream, buffers, self.sizes, layer if third == "layer" else extra)
         finally:
             torch.cuda._maybe_exchange_device(previous)
 
@@ -76,5 +76,5 @@ class Pipeline:
         ]
         buffers = Buffers(*[tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor for tensor in given])
         extra = extra and extra._make(nothing if member is None else member for member in extra)
-        for launch, third in self.launches:
+        for launch, third, _ in self.launches:
             launch(None, buffers, self.sizes, layer if third == "layer" else extra)

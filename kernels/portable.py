@@ -14,9 +14,8 @@ from .numerics import (
     LN_2,
     ROUNDER,
     ROUNDER_BITS,
-    admit_next_kernel,
-    await_previous_kernel,
     dot16,
+    follow_previous_kernel,
     multiply16,
     narrow,
     widen,
@@ -145,8 +144,7 @@ def add_tile8(
 
 @triton.jit
 def portable_attention(buffers: Buffers, sizes: Sizes, layer: tl.int32, C: tl.constexpr) -> None:
-    await_previous_kernel(C)
-    admit_next_kernel(C)
+    follow_previous_kernel(C)
     at, first_row = locate_rows(buffers, sizes, tl.program_id(0), C.block_m, C)
     rows = first_row + tl.arange(0, C.block_m)
     q = load_queries(buffers, sizes, at, rows, C)

@@ -8,9 +8,8 @@ from .heads import Head, load_values, open_head, token_pointers
 from .masks import key_is_used
 from .numerics import (
     ROUNDER_BITS,
-    admit_next_kernel,
-    await_previous_kernel,
     dot16,
+    follow_previous_kernel,
     larger,
     largest_size,
     narrow,
@@ -120,8 +119,7 @@ def sum_value_codes(buffers: Buffers, sizes: Sizes, at: Head, first_tile: tl.ten
 @triton.jit
 def prepare_tiles(buffers: Buffers, sizes: Sizes, layer: tl.int32, C: tl.constexpr) -> None:
     """Every `tile_stride`-th tile of one key head: of K in the first programs, and of V in the rest."""
-    await_previous_kernel(C)
-    admit_next_kernel(C)
+    follow_previous_kernel(C)
     kv_heads = sizes.heads // sizes.group
     first_tile = tl.program_id(0) // kv_heads % sizes.tile_stride
     batch = tl.program_id(0) // kv_heads // sizes.tile_stride

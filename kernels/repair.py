@@ -1,19 +1,24 @@
-"""Follow torch's attention, and redo what it cannot compute: results that overflow, vanish or nearly cancel."""
+"""Follow a 16-bit kernel that cannot redo rows, torch's or our Hopper one, and redo results that went wrong.
+
+Those are results that overflow, vanish or nearly cancel.
+"""
 
 import triton
 import triton.language as tl
 
 from .arguments import Buffers, Sizes
-from .exact import attend_exactly
-from .heads import Head, load_output, load_values, open_share, share_of
-from .numerics import await_previous_kernel, is_finite, larger, largest_size, widen
+from .exact import CANCELLED_ENERGY, attend_exactly, first_visited_key, value_level
+from .heads import Head, load_output, load_values, open_share, row_offset, share_of
+from .masks import row_has_keys, schedule_tiles
+from .numerics import admit_next_kernel, await_previous_kernel, is_finite, larger, largest_size, widen
 
 SCANNED_ROWS = tl.constexpr(512)
+READ_ROWS = tl.constexpr(2048)
 SCANNED_CHANNELS = tl.constexpr(16)
 # Sizes from the inverse of this up to it have squares that float32 can sum, and nothing is flushed to zero.
 RANGE = tl.constexpr(2.0**50)
 # Of the energy that averaging random values would leave. Below it, weights rounded to bfloat16 cost over 1%.
-CANCELLED_ENERGY = tl.constexpr(0.02)
+TORCH_CANCELLED_ENERGY = tl.constexpr(0.02)
 
 
 @triton.jit
@@ -52,7 +57,7 @@ def scan_values(
 
 
 @triton.jit
-def repair_rows(buffers: Buffers, sizes: Sizes, layer: tl.int32, C: tl.constexpr) -> None:
+def repair_torch_rows(buffers: Buffers, sizes: Sizes, layer: tl.int32, C: tl.constexpr) -> None:
     """Check one share of a head's values and rows."""
     at, share = open_share(buffers, sizes, C)
     await_previous_kernel(C)
@@ -62,7 +67,26 @@ def repair_rows(buffers: Buffers, sizes: Sizes, layer: tl.int32, C: tl.constexpr
 
     # Values this large can overflow in any row. Those that are not finite only need reporting, which a redo does.
     is_huge = is_finite(largest) & (largest >= (60000.0 if C.dtype == "fp16" else RANGE))
-    is_sound = is_finite(largest) & (energy * at.k_len >= value_energy * CANCELLED_ENERGY)
+    is_sound = is_finite(largest) & (energy * at.k_len >= value_energy * TORCH_CANCELLED_ENERGY)
     if is_huge | ~is_sound:
         for start in range(tl.where(is_huge, 0, first_row), tl.where(is_huge, at.q_len, end_row), C.block_m):
+            attend_exactly(buffers, sizes, at, start, layer, C)
+
+
+@triton.jit
+def repair_hopper_rows(buffers: Buffers, sizes: Sizes, layer: tl.int32, C: tl.constexpr) -> None:
+    """Check one share of a head's rows, each of which has left its energy times its number of keys."""
+    admit_next_kernel(C)
+    at, share = open_share(buffers, sizes, C)
+    first_row, end_row = share_of(sizes, share, at.q_len, C.block_m)
+    first_key = first_visited_key(schedule_tiles(buffers, sizes, at, first_row, C.block_m, C), C)
+    least = value_level(buffers, sizes, at, first_key, 1, C) * CANCELLED_ENERGY
+    await_previous_kernel(C)
+    margins = tl.zeros([READ_ROWS], tl.float32)
+    for start in range(first_row, end_row, READ_ROWS):
+        rows = start + tl.arange(0, READ_ROWS)
+        wanted = (rows < end_row) & row_has_keys(buffers, sizes, at, rows, C)
+        margins += tl.load(buffers.row_stats + row_offset(sizes, at, C) + rows, wanted, least) - least
+    if not tl.sum(margins, 0) >= 0:
+        for start in range(first_row, end_row, C.block_m):
             attend_exactly(buffers, sizes, at, start, layer, C)

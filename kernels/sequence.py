@@ -1,11 +1,13 @@
 """The launches that make up one call: which kernels, with what settings, in how many programs."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from . import settings
 from .arguments import Config, Sizes
 from .backward_bias import bias_gradients
+from .backward_checks import close_rows, open_rows, redo_key_gradients, redo_query_gradients
 from .backward_keys import key_gradients
 from .backward_ranges import measure_rows, measure_values
 from .backward_rows import query_gradients
@@ -16,7 +18,7 @@ from .few_keys import few_keys_attention
 from .guard import gather_evidence, probe_heads, rescue_heads
 from .portable import portable_attention
 from .prepare import prepare_tiles
-from .repair import repair_rows
+from .repair import repair_hopper_rows, repair_torch_rows
 from .settings import Gpu
 from .sparse_sequence import planning_launches
 from .tile_lists import list_rows, list_tiles, survey_blocks, survey_mask
@@ -61,6 +63,19 @@ def backward_launches(config: Config, sizes: Sizes, gpu: Gpu) -> list[Launch]:
     launches = mask_launches(config, sizes)
     if config.dtype == "fp16":
         launches += [(measure_rows, by_rows, blocks), (measure_values, by_keys, tiles)]
+    if config.one_sweep:
+        from .backward_hopper import hopper_gradients
+
+        chained = partial(replace, overlap_launches=True)
+        by_steps = chained(by_rows, block_m=config.row_step, warps=4, stages=1)
+        return [
+            *launches,
+            (open_rows, by_steps, blocks * config.block_m // config.row_step),
+            (hopper_gradients, chained(config, warps=4, registers=168), tiles),
+            (close_rows, by_steps, count_row_blocks(by_steps, sizes)),
+            (redo_query_gradients, chained(by_rows), gpu.processors),
+            (redo_key_gradients, chained(by_keys), gpu.processors),
+        ]
     launches += [(query_gradients, by_rows, blocks), (key_gradients, by_keys, tiles * sizes.shares)]
     if config.bias_gradient:
         programs = ceil_div(sizes.keys, config.block_n) * sizes.bias_batch * sizes.bias_heads
@@ -78,16 +93,17 @@ def list_launches(config: Config, sizes: Sizes, gpu: Gpu) -> list[Launch]:
     if config.row_step:
         return backward_launches(config, sizes, gpu)
     if config.after_torch:
-        return [(repair_rows, config, heads * sizes.shares)]
+        return [(repair_torch_rows, config, heads * sizes.shares)]
     if config.held_keys:
         return [*mask_launches(config, sizes), (few_keys_attention, config, heads * sizes.shares)]
-    if config.pv == "exact":
-        return [*mask_launches(config, sizes), (exact_attention, config, blocks)]
-    main = (portable_attention, config, blocks)
+    main = (exact_attention if config.pv == "exact" else portable_attention, config, blocks)
     if config.hopper:
         from .hopper import hopper_attention
 
         main = (hopper_attention, config, gpu.processors)
+    if config.pv == "exact":
+        repair = repair_hopper_rows, settings.rescue_settings(config, gpu), heads * sizes.shares
+        return [*mask_launches(config, sizes), main, *[repair] * config.hopper]
     return [
         *mask_launches(config, sizes),
         (

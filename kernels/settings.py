@@ -132,24 +132,34 @@ def repair_settings(base: Config, gpu: Gpu) -> Config:
     return replace(tiled(base, gpu, 64, block_n, 4, 1), after_torch=True, overlap_launches=gpu.capability == 90)
 
 
+def with_equal_widths(base: Config) -> Config:
+    width = max(base.block_d, base.block_v, 64)
+    return replace(base, block_d=width, block_v=width)
+
+
+def hopper_settings(base: Config, v_in_place: bool) -> Config:
+    base = with_equal_widths(base)
+    return replace(
+        base,
+        hopper=True,
+        overlap_launches=True,
+        block_m=192,
+        block_n=128,
+        plan_rows=128 if base.block_rows > 1 else 192,
+        grain=128 if base.block_rows > 1 else 1,
+        stages=4 if base.block_d == 64 else {"exact": 2, "bf16": 3, "fp8": 4}[base.pv],
+        registers=128,
+        v_in_place=v_in_place,
+    )
+
+
 def quantised_settings(base: Config, gpu: Gpu, pv: str, q_is_plain: bool, v_is_plain: bool) -> Config:
-    """A plain tensor can be copied in whole tiles from where it lies: it is not broadcast, and hides no value."""
+    """A plain tensor can be copied in whole tiles from where it lies: it is not broadcast."""
     width = max(base.block_d, base.block_v)
     base = replace(base, pv=pv, block_d=max(base.block_d, 32), block_v=max(base.block_v, 32))
     base = replace(base, overlap_launches=gpu.capability == 90)
     if suits_hopper_kernel(base, gpu) and q_is_plain:
-        base = replace(base, block_d=max(base.block_d, 64), block_v=max(base.block_v, 64))
-        return replace(
-            base,
-            hopper=True,
-            block_m=192,
-            block_n=128,
-            plan_rows=128 if base.block_rows > 1 else 192,
-            grain=128 if base.block_rows > 1 else 1,
-            stages=3 if pv == "bf16" and width == 128 else 4,
-            registers=128,
-            v_in_place=pv == "bf16" and base.dtype == "bf16" and v_is_plain,
-        )
+        return hopper_settings(base, v_in_place=pv == "bf16" and base.dtype == "bf16" and v_is_plain)
     if width > 128:
         block_m, block_n, warps, stages = 64, 32, 4, 2
     elif gpu.capability == 90:
@@ -221,6 +231,8 @@ def count_shares(gpu: Gpu, heads: int, parts: int, per_processor: int = 2) -> in
 def count_head_shares(config: Config, gpu: Gpu, heads: int, queries: int, keys: int) -> int:
     if config.pv != "exact":
         return count_shares(gpu, heads, ceil_div(keys, PROBED_KEYS))
+    if config.hopper:
+        return count_shares(gpu, heads, ceil_div(queries, 64))
     blocks = ceil_div(queries, config.block_m)
     resident = 8 // config.warps
     rounds = 1 if config.after_torch else ceil_div(heads * blocks, resident * gpu.processors * STREAMED_BLOCKS)

@@ -11,19 +11,13 @@ from .numerics import INF
 
 @triton.jit
 def skipped_words(buffers: Buffers, sizes: Sizes, at: Head, rows: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """Each 128 summaries take turns at 8 words, so that a thread of a product finds all of its own in two."""
+    """Two bits to a summary, and so 16 summaries to a word."""
     return buffers.skipped + sparse_block(sizes, at, rows, C) * (sizes.summaries // 16)
 
 
 @triton.jit
-def word_of(summaries: tl.tensor) -> tl.tensor:
-    return (summaries >> 7 << 3) + (summaries & 7)
-
-
-@triton.jit
 def first_bit(summaries: tl.tensor) -> tl.tensor:
-    """Of each summary's two in its word."""
-    return (summaries & 120) >> 2
+    return (summaries & 15) * 2
 
 
 @triton.jit
@@ -32,7 +26,7 @@ def weigh_summaries(
 ) -> tl.tensor:
     """In a sparse call, a summary weighs as much as the 0, 32 or 64 keys that it stands in for."""
     if C.piece > 0:
-        pointers = skipped_words(buffers, sizes, at, rows, C) + word_of(keys)
+        pointers = skipped_words(buffers, sizes, at, rows, C) + (keys >> 4)
         halves = tl.load(pointers, keys < sizes.summaries, 0) >> first_bit(keys) & 3
         logits += tl.where(keys < sizes.summaries, tl.where(halves == 0, -INF, tl.where(halves == 3, 6.0, 5.0)), 0.0)
     return logits
@@ -45,7 +39,7 @@ def is_listed(
     """As [rows, keys]: whether each row's list holds the tile of keys from `first`, where the mask would not tell."""
     if C.piece > 0:
         run = (first - sizes.summaries) // RUN
-        halves = tl.load(skipped_words(buffers, sizes, at, rows, C) + word_of(run)) >> first_bit(run)
+        halves = tl.load(skipped_words(buffers, sizes, at, rows, C) + (run >> 4)) >> first_bit(run)
         listed = halves[:, None] >> ((first + tl.arange(0, C.block_n)) >> 5 & 1)[None, :] & 1 == 0
     else:
         listed = read_mask(buffers, sizes, at, rows, first, C)[0][:, None]

@@ -6,7 +6,7 @@ import triton.language as tl
 from .arguments import Buffers, Plan, Sizes
 from .heads import Head, clamp, head_number, kv_number, open_head
 from .masks import LIST_HEADER, RUN, count_pieces, piece_list
-from .numerics import INF, LOG2_E, dot16
+from .numerics import INF, LOG2_E, dot16, follow_previous_kernel
 from .skipping import first_bit, skipped_words
 from .softmax import LOWEST
 from .sparse_gather import CENTRE_ROWS, CENTRE_SLOTS, CHOICE_KEYS, choosable_keys
@@ -33,6 +33,7 @@ def load_centres(
 @triton.jit
 def score_pieces(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) -> None:
     """For a few blocks of rows, each piece's weight, as the leading bits of a float."""
+    follow_previous_kernel(C)
     BLOCKS: tl.constexpr = C.block_m // CENTRE_SLOTS
     blocks = tl.cdiv(sizes.queries, C.plan_rows)
     head = tl.program_id(0) // tl.cdiv(blocks, BLOCKS)
@@ -80,6 +81,7 @@ def count_from(scores: tl.tensor, count: tl.tensor, least: tl.tensor, C: tl.cons
 @triton.jit
 def choose_pieces(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) -> None:
     """List one block of rows' best pieces, and mark the others as skipped."""
+    follow_previous_kernel(C)
     PIECES: tl.constexpr = RUN // C.piece
     WORDS: tl.constexpr = C.block_n // PIECES // 16
     blocks = tl.cdiv(sizes.queries, C.plan_rows)
@@ -115,11 +117,12 @@ def choose_pieces(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) -
         room -= tl.sum(is_tied, 0)
         halves = 3 if PIECES == 1 else 1 << pieces % 2
         bits = tl.where((is_chosen == 0) & (pieces < count), halves << first_bit(pieces // PIECES), 0)
-        bits = tl.sum(tl.sum(bits.reshape(WORDS // 8, 16, 8, PIECES), 3), 1).reshape(WORDS)
+        bits = tl.sum(bits.reshape(WORDS, 16 * PIECES), 1)
         words = first // PIECES // 16 + tl.arange(0, WORDS)
         tl.store(skipped + words, bits, words < sizes.summaries // 16)
 
     if first_row == 0:
+        tl.store(plan.lengths + at.batch, tl.where(at.k_len > 0, sizes.summaries + at.k_len, 0))
         rows, computed = sizes.queries.to(tl.int64), budget * C.piece + at.k_len - choosable
         tl.atomic_add(buffers.tally + SPARSE_BLOCKS, rows * at.k_len, sem="relaxed")
         tl.atomic_add(buffers.tally + COMPUTED_BLOCKS, rows * computed, sem="relaxed")

@@ -9,7 +9,7 @@ import triton.language as tl
 from . import constants
 from .arguments import Buffers, Plan, Sizes
 from .heads import Head, head_number, kv_number, load_keys, load_queries, load_values, open_head, within
-from .numerics import LOG2_E, dot16, is_finite, narrow, widen
+from .numerics import LOG2_E, dot16, follow_previous_kernel, is_finite, narrow, widen
 from .softmax import LOWEST
 
 RUN = tl.constexpr(constants.RUN)
@@ -62,6 +62,7 @@ def store_centres(sizes: Sizes, plan: Plan, at: Head, k: tl.tensor, C: tl.conste
 @triton.jit
 def gather_keys(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) -> None:
     """One run of one key head, with zeros for hidden keys."""
+    follow_previous_kernel(C)
     head = tl.program_id(0) // sizes.summaries * sizes.group
     at = open_head(buffers, sizes, head // sizes.heads, head % sizes.heads, C)
     first = tl.program_id(0) % sizes.summaries * RUN
@@ -89,6 +90,7 @@ def gather_keys(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) -> 
 @triton.jit
 def gather_queries(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) -> None:
     """One run of one query head. A block of rows has `CENTRE_SLOTS` places for its centres."""
+    follow_previous_kernel(C)
     runs = tl.cdiv(sizes.queries, RUN)
     head = tl.program_id(0) // runs
     at = open_head(buffers, sizes, head // sizes.heads, head % sizes.heads, C)

@@ -11,7 +11,7 @@ import triton.language as tl
 from . import constants
 from .arguments import Buffers, Plan, Sizes
 from .heads import clamp
-from .numerics import dot16, widen
+from .numerics import dot16, follow_previous_kernel, widen
 
 RUN = tl.constexpr(constants.RUN)
 SAMPLES = tl.constexpr(256)
@@ -165,6 +165,7 @@ def split(
 @triton.jit
 def halve_tokens(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) -> None:
     """One split of one level, between whole blocks of rows. Each level has twice the programs of the last."""
+    follow_previous_kernel(C)
     tokens, node = open_tokens(sizes, plan, C)
     halves = 2 * tl.num_programs(0) // count_planes(sizes, C)
     blocks = tl.cdiv(tokens.length, C.plan_rows).to(tl.int64)
@@ -178,6 +179,7 @@ def halve_tokens(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) ->
 @triton.jit
 def split_blocks(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) -> None:
     """Split one block of rows into runs, and then each run in two."""
+    follow_previous_kernel(C)
     RUNS: tl.constexpr = C.plan_rows // RUN
     tokens, block = open_tokens(sizes, plan, C)
     for step in range(2 * RUNS - 1):

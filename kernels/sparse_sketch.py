@@ -9,7 +9,7 @@ import triton.language as tl
 from . import constants
 from .arguments import Buffers, Plan, Sizes
 from .heads import Head, head_number, kv_number, load_keys, load_queries, open_head
-from .numerics import dot16, is_finite, narrow, widen
+from .numerics import dot16, follow_previous_kernel, is_finite, narrow, widen
 from .statistics import sample_queries, spread_over
 
 SKETCH = tl.constexpr(constants.SKETCH)
@@ -116,6 +116,7 @@ def fit_bases(buffers: Buffers, sizes: Sizes, plan: Plan, at: Head, q_centre: tl
 @triton.jit
 def study_heads(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) -> None:
     """For one key head: the mean of its queries, and if tokens are to be regrouped, the bases of their sketches."""
+    follow_previous_kernel(C)
     first_head = tl.program_id(0) * sizes.group
     at = open_head(buffers, sizes, first_head // sizes.heads, first_head % sizes.heads, C)
     q_centre = tl.sum(sample(buffers, sizes, plan, at, 0, C.block_m, False, C) / C.block_m, 0)
@@ -137,6 +138,7 @@ def sketch(sizes: Sizes, plan: Plan, at: Head, x: tl.tensor, OF_KEYS: tl.constex
 @triton.jit
 def sketch_tokens(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) -> None:
     """One block of one head's keys or queries, or of both side by side."""
+    follow_previous_kernel(C)
     length = sizes.queries if C.side == "queries" else sizes.keys
     blocks = tl.cdiv(length, C.block_m)
     head = tl.program_id(0) // blocks * (1 if C.side == "queries" else sizes.group)

@@ -45,6 +45,7 @@ def scratch_types(config: Config) -> dict[str, str]:
         "evidence": "fp32",
         "row_lists": "i32",
         "row_stats": "fp32",
+        "dq_sums": "fp32",
     }
 
 
@@ -69,6 +70,10 @@ def scratch_counts(config: Config, sizes: Sizes) -> dict[str, int]:
             2 * sizes.heads * count_blocks(config, sizes, sizes.queries, config.plan_rows) * config.plan_rows
         )
         counts["ranges"] = heads // sizes.group * RANGE_FIELDS if config.dtype == "fp16" else 0
+    if config.one_sweep:
+        counts |= {"dq_sums": counts["row_stats"] // 2 * (config.block_d + 1), "evidence": heads}
+    if config.hopper and config.pv == "exact":
+        counts["row_stats"] = (sizes.heads if config.packed else heads) * sizes.queries
     if config.pv != "exact":
         slots = sizes.heads // sizes.group * sizes.key_slots
         counts |= {

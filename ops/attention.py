@@ -118,6 +118,8 @@ def autocast(x: Any) -> Any:
 
 
 def solve(problem: Problem, label: str) -> Result:
+    if needs_gradient(*problem[:3]) and not needs_gradient(problem.mask):
+        problem = problem._replace(options=problem.options._replace(trains=True))
     if torch.compiler.is_compiling():
         return trace_call(problem, label)
     call = TRANSFORMED if is_transformed() else cached_call(problem)

@@ -9,7 +9,7 @@ from ..kernels.settings import Gpu
 from .fallback import attend_with_torch
 from .problem import Problem
 from .report import record_call
-from .routing import Route, rows_are_aligned, strides_of
+from .routing import Route, is_broadcast, rows_are_aligned, strides_of
 from .selection import list_choosers
 
 InputGradients = list[torch.Tensor]  # of q, k and v, then of the bias if it is wanted
@@ -21,7 +21,7 @@ def strides(x: torch.Tensor | None) -> Strides:
 
 def with_aligned_rows(x: torch.Tensor) -> torch.Tensor:
     """Autograd may hand over any view, such as the expanded scalar that a sum leaves."""
-    return x if rows_are_aligned(x, 8) else x.clone(memory_format=torch.contiguous_format)
+    return x if rows_are_aligned(x, 8) and not is_broadcast(x) else x.clone(memory_format=torch.contiguous_format)
 
 
 def new_gradient(x: torch.Tensor, shares: int = 1) -> torch.Tensor:
@@ -47,13 +47,13 @@ class BackwardCall:
         self.entry = route.name, route.shape
 
     def __call__(
-        self, problem: Problem, out: torch.Tensor, d_out: torch.Tensor, d_lse: torch.Tensor | None
+        self, problem: Problem, out: torch.Tensor, lse: torch.Tensor, d_out: torch.Tensor, d_lse: torch.Tensor | None
     ) -> InputGradients:
         record_call(self.entry)
-        return self.compute(problem, out, d_out, d_lse)
+        return self.compute(problem, out, lse, d_out, d_lse)
 
     def compute(
-        self, problem: Problem, out: torch.Tensor, d_out: torch.Tensor, d_lse: torch.Tensor | None
+        self, problem: Problem, out: torch.Tensor, lse: torch.Tensor, d_out: torch.Tensor, d_lse: torch.Tensor | None
     ) -> InputGradients:
         q, k, v, mask, q_lens, kv_lens, options = problem
         config, sizes = self.config, self.sizes
@@ -77,7 +77,7 @@ class BackwardCall:
             *choosers,
             *map(strides, (out, d_out, dq, dk, dv, d_bias)),
         )
-        self.pipeline((q, k, v, out, None, mask, q_lens, kv_lens, None), 0, grads)
+        self.pipeline((q, k, v, out, lse.contiguous(), mask, q_lens, kv_lens, None), 0, grads)
         gradients = [dq, sum_shares(dk, k), sum_shares(dv, v)]
         if mask is not None and d_bias is not None:
             gradients.append(d_bias.sum_to_size(mask.shape).to(mask.dtype))

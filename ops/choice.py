@@ -26,6 +26,8 @@ HOPPER_COSTS = {
     ("torch", 128): Cost(10, 0, 2.0, 1.74),
     ("exact", 64): Cost(8, 0, 0.7, 1.14),
     ("exact", 128): Cost(4, 0, 4.0, 1.98),
+    ("hopper", 64): Cost(6, 0, 2.0, 1.24),
+    ("hopper", 128): Cost(6, 0, 2.5, 2.05),
     ("bf16", 64): Cost(23, 2.1e-4, 3.9, 1.24),
     ("bf16", 128): Cost(24, 3.2e-4, 4.5, 1.66),
     ("fp8", 64): Cost(21, 3.5e-4, 5.8, 0.87),
@@ -43,9 +45,13 @@ def eight_bit_arithmetic(precision: str, gpu: Gpu) -> str:
     return "bf16" if gpu.is_datacentre or gpu.is_amd else "int8"
 
 
+def is_padded(base: Config) -> bool:
+    return base.mask != "" or base.has_kv_lens
+
+
 def has_few_keys(base: Config, gpu: Gpu, queries: int, keys: int) -> bool:
     """Whether many queries attend to one short prompt, or to a padded one that may be short."""
-    longest = LONGEST_PROMPT if base.mask or base.has_kv_lens else settings.HELD_KEYS
+    longest = LONGEST_PROMPT if is_padded(base) else settings.HELD_KEYS
     fits = max(base.block_d, base.block_v) <= (64 if gpu.is_amd else 128)
     return fits and keys <= longest and queries >= max(256, 2 * keys) and not (base.keys_vary_by_row or base.packed)
 
@@ -54,7 +60,7 @@ def hopper_time(kernel: str, base: Config, gpu: Gpu, heads: int, queries: int, k
     width = max(base.block_d, base.block_v, 64)
     cost = HOPPER_COSTS[kernel, width]
     tiles: float = ceil_div(keys, 128)
-    if kernel in ("bf16", "fp8"):
+    if kernel in ("hopper", "bf16", "fp8"):
         blocks = heads * ceil_div(queries, 192)
         # A last round that is not full costs less: its blocks are shorter, and the guard's probe runs beside it.
         rounds = (blocks / gpu.processors + ceil_div(blocks, gpu.processors)) / 2
@@ -68,24 +74,29 @@ def hopper_time(kernel: str, base: Config, gpu: Gpu, heads: int, queries: int, k
 
 
 def choose_kernel(
-    precision: str, base: Config, gpu: Gpu, heads: int, queries: int, keys: int, torch_is_safe: bool
+    precision: str, base: Config, gpu: Gpu, heads: int, queries: int, keys: int, usable: list[str]
 ) -> str:
-    """One of "torch", "few keys", "exact" and the 8-bit arithmetics. `heads` counts the whole batch."""
+    """One of "torch", "few keys", "exact", "hopper" (in 16 bits) and the 8-bit arithmetics.
+
+    `heads` counts the whole batch, and `usable` has whichever of "torch" and "hopper" can serve the call.
+    """
     eight_bit = eight_bit_arithmetic(precision, gpu)
     if precision in ("int8", "fp8"):
         return eight_bit
     if has_few_keys(base, gpu, queries, keys):
         return "few keys"
     width = max(base.block_d, base.block_v, 64)
-    if precision == "exact" or settings.is_short(queries, keys) or (max(queries, keys) <= 64 and width <= 128):
+    if settings.is_short(queries, keys) or (max(queries, keys) <= 64 and width <= 128):
         return "exact"
     if min(base.block_rows, base.block_keys) in range(2, 64):  # too small for an 8-bit tile
         return "exact"
     if settings.suits_hopper_kernel(base, gpu):
-        kernels = ["exact", eight_bit, "torch"] if torch_is_safe else ["exact", eight_bit]
+        kernels = ["exact", eight_bit, *usable] if precision != "exact" else ["exact", *{"hopper"} & {*usable}]
         return min(kernels, key=lambda kernel: hopper_time(kernel, base, gpu, heads, queries, keys))
+    if precision == "exact":
+        return "exact"
     # AMD's torch may have no fused kernel.
-    sixteen_bit = "torch" if torch_is_safe and not gpu.is_amd else "exact"
+    sixteen_bit = "torch" if "torch" in usable and not gpu.is_amd else "exact"
     if gpu.has_fast_cudnn:
         return sixteen_bit
     # The passes around the 8-bit loop cost a fixed time, and time in proportion to the tokens.

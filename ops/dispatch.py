@@ -35,7 +35,7 @@ class KernelCall:
         self.pipeline = Pipeline(*route, gpu, problem.q.device)
         self.entry = route.name, route.shape
         self.shape, self.strides = output_geometry(problem)
-        self.lse_shape = self.shape[:3] if problem.options.with_lse else None
+        self.lse_shape = self.shape[:3] if route.config.with_lse else None
         self.is_nhd = False
         self.packed = problem.options.packed
         self.tally = device_tally(problem.q.device)

@@ -10,7 +10,7 @@ from ..kernels.settings import Gpu
 from .backward import BackwardCall
 from .precision import ERROR_BOUNDS, GRADIENT_BOUNDS
 from .problem import Options, Problem, output_geometry
-from .reference import head_errors, reference_attention
+from .reference import attention_by_definition, head_errors
 from .report import TALLY_FIELDS
 from .routing import choose_backward_route, choose_route
 from .selection import list_selection
@@ -27,10 +27,12 @@ class Family(NamedTuple):
     backward: bool = False
     sparse: bool = False
     regrouped: bool = False
+    hopper_16: bool = False  # a 16-bit Hopper kernel, where the portable one is a family of its own
 
     @classmethod
     def of(cls, config: Config) -> "Family":
-        return cls(config.pv, config.selected > 0, config.row_step > 0, config.piece > 0, config.regrouped)
+        hopper_16 = config.one_sweep or (config.hopper and config.pv == "exact")
+        return cls(config.pv, config.selected > 0, config.row_step > 0, config.piece > 0, config.regrouped, hopper_16)
 
     @property
     def name(self) -> str:
@@ -58,16 +60,21 @@ def forward_is_right(problem: Problem, gpu: Gpu, family: Family, expected: torch
         call = SparseCall(problem, choose_sparse_route(problem, gpu, family.regrouped), gpu)
         out = call.compute(problem, 0.5, [], tally, 1)
     else:
-        Pipeline(*choose_route(problem, gpu), gpu, out.device)((*problem[:3], out, None, *problem[3:6], tally), 1)
+        route = choose_route(problem, gpu, "hopper" if family.hopper_16 and gpu.gluon else family.pv)
+        Pipeline(*route, gpu, out.device)((*problem[:3], out, None, *problem[3:6], tally), 1)
     return bool(head_errors(out.cpu(), expected).max() <= ERROR_BOUNDS[problem.options.precision] and tally[1] == 0)
 
 
-def backward_is_right(problem: Problem, gpu: Gpu, out: torch.Tensor, inputs: torch.Tensor) -> bool:
+def backward_is_right(
+    problem: Problem, gpu: Gpu, family: Family, results: tuple[torch.Tensor, ...], inputs: torch.Tensor
+) -> bool:
     problem = problem._replace(options=problem.options._replace(precision="auto"))  # the kernels that most calls get
-    d_out = problem.v.flip(2)
+    (out, lse), d_out = results, problem.v.flip(2)
     (expected,) = torch.autograd.grad(out, inputs, d_out.cpu().double())
-    call = BackwardCall(problem, choose_backward_route(problem, gpu, False), gpu)
-    gradients = torch.cat(call.compute(problem, out.detach().to(d_out), d_out, None)[:3])
+    call = BackwardCall(problem, choose_backward_route(problem, gpu, False, family.hopper_16 and gpu.gluon), gpu)
+    gradients = torch.cat(
+        call.compute(problem, out.detach().to(d_out), lse.detach().to(d_out.device, torch.float32), d_out, None)[:3]
+    )
     return bool(head_errors(gradients.cpu(), expected[:, 0]).max() <= GRADIENT_BOUNDS["exact"])
 
 
@@ -82,12 +89,12 @@ def first_use_fault(device: torch.device, gpu: Gpu, family: Family, dtype: torch
         inputs[:2], inputs[2] = runs[:2] / 2, (inputs[2] + 1) / 2 + runs[2]
     problem, mask = trial_problem(family, inputs.to(device))
     wide = inputs.double().requires_grad_(family.backward)
-    out = reference_attention(wide[0], wide[1], wide[2], mask)
+    results = attention_by_definition(wide[0], wide[1], wide[2], mask)
     try:
         is_right = (
-            backward_is_right(problem, gpu, out, wide)
+            backward_is_right(problem, gpu, family, results, wide)
             if family.backward
-            else forward_is_right(problem, gpu, family, out)
+            else forward_is_right(problem, gpu, family, results[0])
         )
     except torch.OutOfMemoryError:
         raise

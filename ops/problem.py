@@ -15,6 +15,7 @@ class Options(NamedTuple):
     token_major: bool  # the output's memory order is NHD
     block_rows: int = 1  # the queries and keys that one entry of the mask stands for
     block_keys: int = 1
+    trains: bool = False  # a backward pass will follow, for q, k and v only
 
     @property
     def selected(self) -> bool:

@@ -7,10 +7,10 @@ import torch
 
 from ..kernels import settings
 from ..kernels.arguments import Config, Sizes, Strides
-from ..kernels.backward_settings import backward_settings, count_tile_shares
+from ..kernels.backward_settings import backward_settings, count_tile_shares, one_sweep_settings
 from ..kernels.settings import Gpu
 from ..kernels.workspace import ceil_div
-from .choice import LONGEST_PROMPT, choose_kernel
+from .choice import LONGEST_PROMPT, choose_kernel, is_padded
 from .fallback import GRID_LIMIT
 from .precision import ERROR_BOUNDS, GRADIENT_BOUNDS
 from .problem import Problem, output_geometry, span
@@ -45,10 +45,10 @@ class Route(NamedTuple):
     @property
     def name(self) -> str:
         if self.config.row_step:
-            return "backward (16-bit)"
+            return "backward (16-bit; Hopper kernel)" if self.config.one_sweep else "backward (16-bit)"
         prefix = "sparse " if self.config.piece else ""
         if self.config.pv == "exact":
-            return prefix + "exact (16-bit)"
+            return prefix + ("exact (16-bit; Hopper kernel)" if self.config.hopper else "exact (16-bit)")
         return f"{prefix}{ARITHMETIC_NAMES[self.config.pv]}; {'Hopper' if self.config.hopper else 'portable'} kernel)"
 
 
@@ -119,26 +119,43 @@ def base_config(problem: Problem) -> Config:
     )
 
 
-def choose_config(problem: Problem, gpu: Gpu) -> Config:
-    q, k, v, mask, q_lens, kv_lens, options = problem
+def can_copy_tiles(problem: Problem, base: Config, gpu: Gpu) -> bool:
+    """Whether the 16-bit Hopper kernels can serve the call."""
+    is_plain = problem.options.scale > 0 and not any(map(is_broadcast, problem[:3]))
+    return is_plain and not base.selected and settings.suits_hopper_kernel(base, gpu)
+
+
+def suits_one_sweep(problem: Problem, base: Config, gpu: Gpu) -> bool:
+    """Whether Hopper's backward kernel serves the call. It needs the log-sum-exp of a forward pass in 16 bits."""
+    options, (queries, keys) = problem.options, mean_lengths(problem)
+    is_wanted = options.trains and options.precision in ("auto", "fast")
+    is_regular = not (base.packed or base.has_q_lens or base.with_lse or base.head_size % 8 or base.value_size % 8)
+    tiles = problem.k.shape[0] * problem.k.shape[1] * ceil_div(keys, 128)
+    is_large = queries >= 512 and keys > LONGEST_PROMPT * is_padded(base) and 2 * tiles >= gpu.processors and keys > 256
+    return is_wanted and is_regular and is_large and can_copy_tiles(problem, base, gpu)
+
+
+def choose_config(problem: Problem, gpu: Gpu, kernel: str = "") -> Config:
+    """For the given one of `choose_kernel`'s answers, or else its own."""
+    q, k, v, *_, options = problem
     queries, keys = mean_lengths(problem)
     base = base_config(problem)
     if base.selected:
         return settings.selected_settings(base, gpu)
+    if suits_one_sweep(problem, base, gpu):
+        return settings.hopper_settings(replace(base, with_lse=True), v_in_place=True)
+    usable = ["torch"] * torch_is_safe(problem, base) + ["hopper"] * can_copy_tiles(problem, base, gpu)
     heads = batch_size(problem) * q.shape[1]
-    choice = choose_kernel(options.precision, base, gpu, heads, queries, keys, torch_is_safe(problem, base))
-    if choice == "torch":
+    kernel = kernel or choose_kernel(options.precision, base, gpu, heads, queries, keys, usable)
+    if kernel == "torch":
         return settings.repair_settings(base, gpu)
-    if choice == "few keys":
+    if kernel == "few keys":
         return settings.few_keys_settings(base, gpu, keys)
-    if choice == "exact":
+    if kernel == "exact":
         return settings.exact_settings(base, gpu, queries, k.shape[2])
-    # A block mask hides whole tiles, which are not visited.
-    hides_keys = mask is not None and options.block_keys % 128 != 0
-    hides_values = hides_keys or kv_lens is not None or (base.banded and (q_lens is not None or keys > queries))
-    return settings.quantised_settings(
-        base, gpu, choice, q_is_plain=not is_broadcast(q), v_is_plain=not (hides_values or is_broadcast(v))
-    )
+    if kernel == "hopper":
+        return settings.hopper_settings(base, v_in_place=True)
+    return settings.quantised_settings(base, gpu, kernel, not is_broadcast(q), v_is_plain=not is_broadcast(v))
 
 
 def measure_sizes(problem: Problem, config: Config, gpu: Gpu) -> Sizes:
@@ -179,15 +196,20 @@ def measure_sizes(problem: Problem, config: Config, gpu: Gpu) -> Sizes:
     )
 
 
-def choose_route(problem: Problem, gpu: Gpu) -> Route:
-    config = choose_config(problem, gpu)
+def choose_route(problem: Problem, gpu: Gpu, kernel: str = "") -> Route:
+    config = choose_config(problem, gpu, kernel)
     return Route(config, measure_sizes(problem, config, gpu))
 
 
-def choose_backward_route(problem: Problem, gpu: Gpu, with_bias: bool) -> Route:
+def choose_backward_route(problem: Problem, gpu: Gpu, with_bias: bool, one_sweep: bool = False) -> Route:
+    """`one_sweep` asks for Hopper's kernel whatever the size."""
     _, k, _, mask, _, kv_lens, options = problem
     queries, keys = mean_lengths(problem)
-    config = backward_settings(base_config(problem), gpu, queries, keys)
+    base, error_limit = base_config(problem), REDO_MARGIN * GRADIENT_BOUNDS[options.precision]
+    if one_sweep or suits_one_sweep(problem, base, gpu):
+        config = one_sweep_settings(base, gpu)
+        return Route(config, measure_sizes(problem, config, gpu)._replace(shares=1, error_limit=error_limit))
+    config = backward_settings(base, gpu, queries, keys)
     config = replace(config, score_parts=2 if options.precision == "exact" and config.dtype == "bf16" else 1)
     sizes = measure_sizes(problem, config, gpu)
     if mask is not None and with_bias:
@@ -200,5 +222,4 @@ def choose_backward_route(problem: Problem, gpu: Gpu, with_bias: bool) -> Route:
     elif (mask is not None or kv_lens is not None) and keys <= min(LONGEST_PROMPT, queries // 4):
         busy_tiles = min(busy_tiles, ceil_div(settings.HELD_KEYS, config.block_n))
     shares = count_tile_shares(config, gpu, sizes, sizes.batch * k.shape[1] * busy_tiles, queries)
-    error_limit = REDO_MARGIN * GRADIENT_BOUNDS[options.precision]
     return Route(replace(config, shared_tiles=shares > 1), sizes._replace(shares=shares, error_limit=error_limit))

@@ -92,6 +92,7 @@ def planning_route(problem: Problem, route: Route, gpu: Gpu) -> Route:
         planning=("together" if shares_order(problem) else "apart") if route.config.regrouped else "in order",
         has_kv_lens=True,
         negative_scale=False,
+        overlap_launches=gpu.capability == 90,
         **{name: getattr(route.config, name) for name in ("plan_rows", "piece", "regrouped")},
     )
     return Route(config, measure_sizes(unmasked, config, gpu)._replace(summaries=route.sizes.summaries))
@@ -134,6 +135,7 @@ class SparseCall:
             mean_queries=q.new_empty(batch, kv_heads, self.config.block_d),
             entropies=k.new_empty(batch, kv_heads, pieces, dtype=torch.float32),
             scores=k.new_empty(blocks, pieces, dtype=torch.int16),
+            lengths=torch.empty_like(keys.visible),
             density=density,
         )
 
@@ -149,9 +151,8 @@ class SparseCall:
         choice = skipped, q.new_empty(blocks, LIST_HEADER + pieces, dtype=torch.int32), plan.query_order
         self.planning((q, k, v, None, None, None, None, keys.visible, tally, *choice), layer, plan)
 
-        copies = plan.q_copy, plan.k_copy, plan.v_copy
+        copies, lengths = (plan.q_copy, plan.k_copy, plan.v_copy), plan.lengths
         del plan
-        lengths = (keys.visible + self.summaries) * keys.visible.sign()
         bias = keys.bias
         if bias is not None:  # summaries stand for plain keys, which come first
             bias = torch.cat([bias[:, :1].expand(-1, self.summaries), bias], 1)

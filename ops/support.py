@@ -71,7 +71,7 @@ def find_gpu(device: torch.device) -> Gpu | str:
 def check_family(device: torch.device, gpu: Gpu, family: Family, dtype: torch.dtype, head_size: int) -> Gpu | str:
     device_tally(device)
     fault = first_use_fault(device, gpu, family, dtype, head_size)
-    if fault and gpu.gluon and family.pv != "exact":
+    if fault and gpu.gluon and (family.pv != "exact" or family.hopper_16):
         logger.warning("ClearAttention is using its portable kernel, as the Hopper one %s", fault)
         gpu = replace(gpu, gluon=False)
         fault = first_use_fault(device, gpu, family, dtype, head_size)

@@ -32,6 +32,7 @@ FEATURES = {
     "key-mask": {"mask": torch.bool, "dtype": torch.float16, "return_lse": True},
     "causal-bias": {"mask": torch.bfloat16, "is_causal": True},
     "window": {"window": (9, 5), "lengths": True, "scale": -0.1, "strided": True},
+    "training": {"trains": True, "mask": torch.bool},
     "strided": {"strided": True},
     "blocks": {"mask": torch.bool, "mask_rows": True, "blocks": (128, 128), "is_causal": True},
     "selected": {"mask": torch.int32, "mask_rows": True, "blocks": (1, 64), "dtype": torch.float16},
@@ -55,7 +56,10 @@ def make_problem(precision, queries, keys, head_size, features):
     lengths = [1, 1] if features.get("lengths") else None
     problem = parse_batched(q, k, k, None, layout="NHD", kv_lens=lengths, q_lens=lengths, **options)
     rows, keys = features.get("blocks", (1, 1))
-    return problem._replace(mask=mask, options=problem.options._replace(block_rows=rows, block_keys=keys))
+    return problem._replace(
+        mask=mask,
+        options=problem.options._replace(block_rows=rows, block_keys=keys, trains=features.get("trains", False)),
+    )
 
 
 def routes(problem, gpu, features):
@@ -99,7 +103,9 @@ def verdict(kernel, config, gpu):
         return f"FAILED to compile: {type(error).__name__}: {str(error)[-600:]}"
     if gpu.arch == "sm90" and adds_to_an_unset_register(compiled.asm["sass"]):
         return "FAILED: the assembler reads a register that it never set"
-    if config.hopper and 2 * compiled.asm["sass"].count("WARPGROUP.DEPBAR") > compiled.asm["sass"].count("GMMA"):
+    if "q_desc" in kernel.arg_names and 2 * compiled.asm["sass"].count("WARPGROUP.DEPBAR") > compiled.asm["sass"].count(
+        "GMMA"
+    ):
         return "FAILED: the assembler ran out of registers, and waits after every product"
     needs = compiled.metadata
     if (getattr(needs, "tmem_size", 0) or 0) > TENSOR_MEMORY_COLUMNS:
