@@ -78,6 +78,7 @@ class Sizes(NamedTuple):
     tile_stride: Any  # programs that share one head's tiles in the quantising pass
     shares: Any  # programs to a head in the guard's probe, the repair and for few keys; or to a tile's gradients
     narrow_heads: Any  # trailing heads that the Hopper kernel cuts into shorter row blocks
+    narrow_rows: Any
     bias_batch: Any  # the batch items and heads that the gradient of the bias has: all, or 1
     bias_heads: Any
     summaries: Any  # in a sparse call, the places for summary tokens before the keys
@@ -169,6 +170,7 @@ class Config:
     piece: int = 0  # in a sparse call, the keys that are computed or skipped together
     regrouped: bool = False
     planning: str = ""  # whether the plan orders queries and keys "together" or "apart", or leaves them "in order"
+    halving: str = ""  # where programs share a split, whether this launch has them "mark" its tokens or "move" them
     side: str = ""  # the tokens that a kernel orders: "keys", "queries" or "both"
 
     # What the kernels that read only a few of these depend on.

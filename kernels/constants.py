@@ -26,6 +26,8 @@ STATS_WIDTH = 256
 # Sparse attention describes a token in this many numbers, and has a summary for each run of this many.
 SKETCH = 16
 RUN = 64
+# While there are few splits to make, this many programs mark the tokens of each.
+MARKING_PARTS = 8
 # It spends its budget in tiles of this many keys.
 CHOICE_KEYS = 128
 # Each stretch of this many rows votes through its mean, and a block of rows has room for so many means.

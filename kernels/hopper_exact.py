@@ -1,18 +1,65 @@
-"""A group's rows in the Hopper kernel, in 16 bits. K and V are read in place, and `repair.py` checks the result."""
+"""A group's rows in the Hopper kernel, in 16 bits. K and V are read in place, and `repair.py` checks the result.
+
+Narrow heads leave the registers to run one tile's P.V under the next one's softmax, which is what bounds them.
+"""
+
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from .arguments import Buffers, Sizes
 from .exact import Sums, count_visited_keys, finish_rows
 from .heads import Head, row_offset
-from .hopper_basics import ROWS, accumulator_layout, as_whole_rows, await_ready, matrix_at, release
+from .hopper_basics import ROWS, accumulator_layout, as_operand, as_whole_rows, await_ready, matrix_at, release
 from .hopper_loader import Shared
-from .hopper_tiles import add_values, clear_hidden_values, mask_tile
+from .hopper_tiles import add_values_in_turn, clear_hidden_values, mask_tile
+from .hopper_turns import await_turn, pass_turn
 from .masks import Schedule, row_has_keys, scheduled_tile
 from .numerics import LOG2_E
 from .softmax import LOWEST, weigh_scores
+
+NARROW = gl.constexpr(64)
+
+
+class Block(NamedTuple):
+    """What stays the same throughout a pass over the keys."""
+
+    at: Head
+    first_row: gl.tensor
+    schedule: Schedule
+    q: gl.shared_memory_descriptor
+    first_step: gl.tensor
+
+
+@gluon.jit
+def start_scores(q: gl.shared_memory_descriptor, k: gl.shared_memory_descriptor, C: gl.constexpr) -> gl.tensor:
+    """Heads of 72 to 96 channels skip most of their padding."""
+    scores = gl.zeros([ROWS, C.block_n], gl.float32, accumulator_layout(C.block_n))
+    if C.head_size > NARROW and C.head_size <= NARROW + 32:
+        REST: gl.constexpr = 16 if C.head_size <= NARROW + 16 else 32
+        scores = warpgroup_mma(
+            q.slice(0, NARROW, 1), k.slice(0, NARROW, 1).permute((1, 0)), scores, use_acc=False, is_async=True
+        )
+        scores = warpgroup_mma(
+            q.slice(NARROW, REST, 1), k.slice(NARROW, REST, 1).permute((1, 0)), scores, is_async=True
+        )
+    else:
+        scores = warpgroup_mma(q, k.permute((1, 0)), scores, use_acc=False, is_async=True)
+    return scores
+
+
+@gluon.jit
+def start_values(shared: Shared, step: gl.tensor, weights: gl.tensor, values: gl.tensor) -> gl.tensor:
+    return warpgroup_mma(weights, matrix_at(shared.v, step), values, is_async=True)
+
+
+@gluon.jit
+def finish_values(shared: Shared, step: gl.tensor, values: gl.tensor) -> gl.tensor:
+    values = warpgroup_mma_wait(0, deps=[values])
+    release(shared.v, step)
+    return values
 
 
 @gluon.jit
@@ -20,39 +67,56 @@ def add_tile(
     buffers: Buffers,
     sizes: Sizes,
     shared: Shared,
-    at: Head,
-    first_row: gl.tensor,
-    tile: gl.tensor,
-    step: gl.tensor,
-    q: gl.shared_memory_descriptor,
+    block: Block,
+    index: gl.tensor,
     sums: Sums,
+    waiting: gl.tensor,
     GROUP: gl.constexpr,
     KIND: gl.constexpr,
     C: gl.constexpr,
-) -> Sums:
-    """A "partial" or a "full" tile; or a "settled" one, which is full and keeps the unit that the rows have."""
-    if KIND == "partial":
-        await_ready(shared.v, step)
-        clear_hidden_values(buffers, sizes, shared, at, tile, step, C)
+) -> tuple[Sums, gl.tensor]:
+    """The "first" tile or a "later" one; or a "settled" one, which is full and keeps the unit that the rows have.
+
+    For a narrow head, `waiting` has the weights of the tile before. This tile's are returned.
+    """
+    at, schedule, step = block.at, block.schedule, block.first_step + index
+    LAGS: gl.constexpr = C.block_v == NARROW and KIND != "first"
+    values, total = sums.weighted, sums.total
     await_ready(shared.k, step)
-    scores = gl.zeros([ROWS, C.block_n], gl.float32, accumulator_layout(C.block_n))
-    scores = warpgroup_mma(q, matrix_at(shared.k, step).permute((1, 0)), scores, use_acc=False, is_async=True)
-    scores = warpgroup_mma_wait(0, deps=[scores])
+    if C.block_v == NARROW:
+        await_turn(GROUP)
+    product = start_scores(block.q, matrix_at(shared.k, step), C)
+    if LAGS:
+        unfinished = start_values(shared, step - 1, waiting, values)
+    if C.block_v == NARROW:
+        pass_turn(GROUP)
+    scores = warpgroup_mma_wait(1 if LAGS else 0, deps=[product])
     release(shared.k, step)
-    if KIND != "partial":
+    gain = gl.full_like(total, LOG2_E) * sizes.scale
+    if KIND != "settled" and index >= schedule.full:
+        tile = scheduled_tile(schedule, index - schedule.full, True, C)
         await_ready(shared.v, step)
-    gain = gl.full_like(sums.total, LOG2_E) * sizes.scale
-    if KIND == "partial":
-        scores = mask_tile(buffers, sizes, shared, at, first_row, tile, step, scores, gain, C)
+        scores = mask_tile(buffers, sizes, shared, at, block.first_row, tile, step, scores, gain, C)
         gain = gl.full_like(gain, 1.0)
     PV: gl.constexpr = "bf16" if KIND == "settled" else "exact"
     weights, peak, unit, carry = weigh_scores(scores, 0, gain, sums.peak, sums.unit, PV)
-    values, total = sums.weighted, sums.total
-    if KIND != "settled":
+    total = (total * carry if KIND == "later" else total) + gl.sum(weights, 1)
+    if LAGS:
+        await_ready(shared.v, step)  # a loop, which keeps the assembler from waiting for P.V before the softmax
+        values = finish_values(shared, step - 1, unfinished)
+    if KIND == "later":
         values *= gl.convert_layout(carry, gl.SliceLayout(1, values.type.layout), True)[:, None]
-        total *= carry
-    values, weight = add_values(shared, step, weights, values, GROUP, False)
-    return Sums(values, total + weight, peak, unit)
+    weights = as_operand(weights, block.q.dtype, C.block_v)
+    if not LAGS:
+        await_ready(shared.v, step)
+    if KIND != "settled" and index >= schedule.full:
+        tile = scheduled_tile(schedule, index - schedule.full, True, C)
+        clear_hidden_values(buffers, sizes, shared, at, tile, step, C)
+    if C.block_v == NARROW:
+        waiting = weights
+    else:
+        values = add_values_in_turn(shared, step, weights, total, values, GROUP)
+    return Sums(values, total, peak, unit), waiting
 
 
 @gluon.jit
@@ -73,17 +137,20 @@ def attend_in_16_bits(
     values = gl.zeros([ROWS, C.block_v], gl.float32, accumulator_layout(C.block_v))
     sums = Sums(values, zeros, zeros + LOWEST, zeros + LOWEST)
     q = matrix_at(shared.q, q_step)
-    # bfloat16 weights have the range to keep the first tile's unit, which spares the loop a maximum and all rescaling.
-    unsettled = gl.minimum(schedule.full, 1) if C.dtype == "bf16" else schedule.full
-    for index in range(unsettled):
-        sums = add_tile(buffers, sizes, shared, at, first_row, 0, step + index, q, sums, GROUP, "full", C)
-    if C.dtype == "bf16":
-        for index in range(unsettled, schedule.full):
-            sums = add_tile(buffers, sizes, shared, at, first_row, 0, step + index, q, sums, GROUP, "settled", C)
-    step += schedule.full
-    for index in range(schedule.partial):
-        tile = scheduled_tile(schedule, index, True, C)
-        sums = add_tile(buffers, sizes, shared, at, first_row, tile, step + index, q, sums, GROUP, "partial", C)
+    block, tiles = Block(at, first_row, schedule, q, step), schedule.full + schedule.partial
+    if tiles > 0:
+        sums, waiting = add_tile(buffers, sizes, shared, block, tiles * 0, sums, step, GROUP, "first", C)
+        # bfloat16 weights have the range to keep the first tile's unit, which spares the loop all maxima and rescaling.
+        settled = gl.maximum(schedule.full, 1) if C.dtype == "bf16" else 1
+        if C.dtype == "bf16":
+            for index in range(1, settled):
+                sums, waiting = add_tile(buffers, sizes, shared, block, index, sums, waiting, GROUP, "settled", C)
+        for index in range(settled, tiles):
+            sums, waiting = add_tile(buffers, sizes, shared, block, index, sums, waiting, GROUP, "later", C)
+        if C.block_v == NARROW:
+            last = step + tiles - 1
+            values = finish_values(shared, last, start_values(shared, last, waiting, sums.weighted))
+            sums = Sums(values, sums.total, sums.peak, sums.unit)
 
     values = gl.convert_layout(sums.weighted, accumulator_layout(C.block_n), True)
     if C.can_have_empty_rows:  # their queries were read in place too
@@ -92,6 +159,5 @@ def attend_in_16_bits(
     pointers = buffers.row_stats + row_offset(sizes, at, C) + rows
     gl.store(pointers, energy * count_visited_keys(at, schedule, C), rows < at.q_len)
     out = as_whole_rows(out, q)
-    fence_async_shared()
     release(shared.q, q_step)
     return out

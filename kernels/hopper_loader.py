@@ -36,21 +36,21 @@ def count_blocks(sizes: Sizes, C: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
         wide = sizes.heads * (sizes.queries // C.block_m + sizes.batch)
     else:
         wide = (sizes.batch * sizes.heads - sizes.narrow_heads) * gl.cdiv(sizes.queries, C.block_m)
-    return wide, wide + sizes.narrow_heads * gl.cdiv(sizes.queries, 2 * ROWS)
+    return wide, wide + sizes.narrow_heads * gl.cdiv(sizes.queries, sizes.narrow_rows)
 
 
 @gluon.jit
 def open_block(
     buffers: Buffers, sizes: Sizes, block: gl.tensor, C: gl.constexpr
 ) -> tuple[Head, gl.tensor, gl.tensor, Schedule]:
-    """A block's head, first row, end row and tiles. The last heads use two groups, to even out the last round."""
+    """A block's head, first row, end row and tiles. The last heads use fewer groups, to even out the last round."""
     wide, _ = count_blocks(sizes, C)
-    if block < wide:
+    if C.packed or block < wide:
         at, first_row = locate_rows(buffers, sizes, block, C.block_m, C)
     else:
-        skipped = (sizes.batch * sizes.heads - sizes.narrow_heads) * gl.cdiv(sizes.queries, 2 * ROWS)
-        at, first_row = locate_rows(buffers, sizes, block - wide + skipped, 2 * ROWS, C)
-    row_count = gl.where(block < wide, C.block_m, 2 * ROWS)
+        skipped = (sizes.batch * sizes.heads - sizes.narrow_heads) * gl.cdiv(sizes.queries, sizes.narrow_rows)
+        at, first_row = locate_rows(buffers, sizes, block - wide + skipped, sizes.narrow_rows, C)
+    row_count = gl.where(block < wide, C.block_m, sizes.narrow_rows)
     schedule = schedule_tiles(buffers, sizes, at, first_row, row_count, C)
     return at, first_row, gl.minimum(first_row + row_count, at.q_rows), schedule
 

@@ -6,9 +6,19 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from .arguments import Buffers, Sizes
 from .heads import Head
-from .hopper_basics import ROWS, accumulator_layout, await_ready, matrix_at, release, stage_of, store_layout, sync_group
+from .hopper_basics import (
+    ROWS,
+    accumulator_layout,
+    as_operand,
+    await_ready,
+    matrix_at,
+    release,
+    stage_of,
+    store_layout,
+    sync_group,
+)
 from .hopper_loader import Shared
-from .hopper_tiles import add_values, clear_hidden_values, mask_tile
+from .hopper_tiles import add_values_in_turn, clear_hidden_values, mask_tile
 from .hopper_turns import await_turn, pass_turn
 from .masks import Schedule, scheduled_tile
 from .numerics import LN_2
@@ -90,7 +100,9 @@ def add_tile(
         gain = gl.full_like(gain, 1.0)
     if C.pv == "bf16":
         weights, peak, unit, carry = weigh_scores(scores, 0, gain, sums.peak, sums.unit, C.pv)
-        values, weight = add_values(shared, step, weights, sums.weighted, GROUP, KIND == "full")
+        operand = as_operand(weights, gl.bfloat16, C.block_v)
+        weight = gl.sum(weights, 1)
+        values = add_values_in_turn(shared, step, operand, None if KIND == "full" else weight, sums.weighted, GROUP)
         total = sums.total + weight
         noise = sums.noise + weight * (k_step * k_step)
     else:

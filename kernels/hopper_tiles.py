@@ -6,7 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from .arguments import Buffers, Sizes
 from .heads import Head
-from .hopper_basics import ROWS, as_operand, matrix_at, release, row_layout, stage_of, sync_group
+from .hopper_basics import ROWS, matrix_at, release, row_layout, stage_of, sync_group
 from .hopper_loader import Shared
 from .hopper_turns import await_turn, await_turn_after, pass_turn
 from .masks import key_is_used, masked_logits, score_gain
@@ -61,18 +61,20 @@ def mask_tile(
 
 
 @gluon.jit
-def add_values(
-    shared: Shared, step: gl.tensor, weights: gl.tensor, values: gl.tensor, GROUP: gl.constexpr, PLAIN: gl.constexpr
-) -> tuple[gl.tensor, gl.tensor]:
-    """Take the group's turn at P.V in 16 bits, and hand V back. Returns the values, and each row's weight."""
-    v = matrix_at(shared.v, step)
-    operand = as_operand(weights, v.dtype, values.shape[1])
-    weight = gl.sum(weights, 1)
-    if PLAIN:
+def add_values_in_turn(
+    shared: Shared,
+    step: gl.tensor,
+    weights: gl.tensor,
+    total: gl.tensor,
+    values: gl.tensor,
+    GROUP: gl.constexpr,
+) -> gl.tensor:
+    """P.V in 16 bits. Given a `total` of the weights, the turn is not taken before that is summed."""
+    if total is None:
         await_turn(GROUP)
     else:
-        await_turn_after(weight, GROUP)
-    values = warpgroup_mma_wait(0, deps=[warpgroup_mma(operand, v, values, is_async=True)])
+        await_turn_after(total, GROUP)
+    values = warpgroup_mma_wait(0, deps=[warpgroup_mma(weights, matrix_at(shared.v, step), values, is_async=True)])
     pass_turn(GROUP)
     release(shared.v, step)
-    return values, weight
+    return values

@@ -239,10 +239,13 @@ def count_head_shares(config: Config, gpu: Gpu, heads: int, queries: int, keys: 
     return count_shares(gpu, heads, blocks, resident * rounds)
 
 
-def count_narrow_heads(gpu: Gpu, heads: int, queries: int) -> int:
-    """How many heads the Hopper kernel cuts into blocks of 128 rows, not 192, to shorten its last round."""
-    wide, narrow = ceil_div(queries, 192), ceil_div(queries, 128)
+def narrow_last_heads(config: Config, gpu: Gpu, heads: int, queries: int) -> tuple[int, int]:
+    """How many heads the Hopper kernel cuts into blocks of how many rows, not 192, to shorten its last round."""
+    wide = ceil_div(queries, 192)
     full_rounds = heads * wide // gpu.processors
     narrow_heads = heads - full_rounds * gpu.processors // wide
-    blocks = (heads - narrow_heads) * wide + narrow_heads * narrow
-    return narrow_heads if blocks <= (full_rounds + 1) * gpu.processors else 0
+    for rows in (64, 128) if config.pv == "exact" else (128,):  # the guard's probe needs the idle processors
+        blocks = (heads - narrow_heads) * wide + narrow_heads * ceil_div(queries, rows)
+        if blocks <= (full_rounds + 1) * gpu.processors:
+            return narrow_heads, rows
+    return 0, 128

@@ -14,6 +14,7 @@ from .heads import clamp
 from .numerics import dot16, follow_previous_kernel, widen
 
 RUN = tl.constexpr(constants.RUN)
+MARKING_PARTS = tl.constexpr(constants.MARKING_PARTS)
 SAMPLES = tl.constexpr(256)
 # Tokens are ranked in this many bins over three standard deviations. Those in the middle bin keep their order.
 BINS = tl.constexpr(32)
@@ -121,21 +122,24 @@ def main_direction(
 
 
 @triton.jit
-def split(
-    tokens: Tokens, start: tl.tensor, middle: tl.tensor, end: tl.tensor, REFINEMENTS: tl.constexpr, C: tl.constexpr
+def mark_tokens(
+    tokens: Tokens, first: tl.tensor, end: tl.tensor, direction: tl.tensor, offset: tl.tensor, C: tl.constexpr
 ) -> None:
-    """Move the tokens that lie lowest along the main direction before `middle`."""
-    direction, offset = main_direction(tokens, start, middle, end, REFINEMENTS, C)
-    counts = tl.zeros([BINS], tl.int32)
-    places = start + tl.arange(0, C.block_m)
+    places = first + tl.arange(0, C.block_m)
     numbers = tl.load(tokens.order + places, places < end, 0)
-    for _ in tl.range(start, end, C.block_m, num_stages=1):
+    for _ in tl.range(first, end, C.block_m, num_stages=1):
         coming = tl.load(tokens.order + places + C.block_m, places + C.block_m < end, 0)
         features = load_features(tokens, numbers, places < end, C)
         bins = clamp((tl.sum(widen(features) * direction[None, :], 1) + offset).to(tl.int32), 0, BINS - 1)
         tl.store(tokens.marks + places, numbers * BINS + bins, places < end)
         numbers, places = coming, places + C.block_m
     tl.debug_barrier()
+
+
+@triton.jit
+def move_tokens(tokens: Tokens, start: tl.tensor, middle: tl.tensor, end: tl.tensor, C: tl.constexpr) -> None:
+    """Put those with the lowest marks before `middle`."""
+    counts = tl.zeros([BINS], tl.int32)
     MARKS: tl.constexpr = C.block_m * (4 if C.warps > 2 else 1)
     for first in tl.range(start, end, MARKS, num_stages=1):
         spots = first + tl.arange(0, MARKS)
@@ -167,13 +171,20 @@ def halve_tokens(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) ->
     """One split of one level, between whole blocks of rows. Each level has twice the programs of the last."""
     follow_previous_kernel(C)
     tokens, node = open_tokens(sizes, plan, C)
-    halves = 2 * tl.num_programs(0) // count_planes(sizes, C)
+    PARTS: tl.constexpr = MARKING_PARTS if C.halving == "mark" else 1
+    node, part, halves = node // PARTS, node % PARTS, 2 * tl.num_programs(0) // PARTS // count_planes(sizes, C)
     blocks = tl.cdiv(tokens.length, C.plan_rows).to(tl.int64)
     start = (2 * node * blocks // halves).to(tl.int32) * C.plan_rows
     middle = ((2 * node + 1) * blocks // halves).to(tl.int32) * C.plan_rows
     end = tl.minimum(((2 * node + 2) * blocks // halves).to(tl.int32) * C.plan_rows, tokens.length)
     if (start < middle) & (middle < end):
-        split(tokens, start, middle, end, 3, C)
+        if C.halving != "move":
+            direction, offset = main_direction(tokens, start, middle, end, 3, C)
+            length = tl.cdiv(end - start, PARTS)
+            first = start + part * length
+            mark_tokens(tokens, first, tl.minimum(first + length, end), direction, offset, C)
+        if C.halving != "mark":
+            move_tokens(tokens, start, middle, end, C)
 
 
 @triton.jit
@@ -188,5 +199,7 @@ def split_blocks(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) ->
         middle = start + tl.where(in_runs, RUN, RUN // 2)
         end = tl.minimum(tl.where(in_runs, (block + 1) * C.plan_rows, start + RUN), tokens.length)
         if middle < end:
-            split(tokens, start, middle, end, 0, C)  # refining these gains nothing
+            direction, offset = main_direction(tokens, start, middle, end, 0, C)  # refining these gains nothing
+            mark_tokens(tokens, start, end, direction, offset, C)
+            move_tokens(tokens, start, middle, end, C)
         tl.debug_barrier()

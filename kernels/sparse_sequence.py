@@ -4,13 +4,19 @@ from dataclasses import replace
 from typing import Any
 
 from .arguments import Config, Sizes
-from .constants import CENTRE_SLOTS, RUN
-from .settings import Gpu
+from .constants import CENTRE_SLOTS, MARKING_PARTS, RUN
+from .settings import Gpu, padded
 from .sparse_choice import choose_pieces, score_pieces
 from .sparse_gather import gather_keys, gather_queries
 from .sparse_order import halve_tokens, split_blocks
 from .sparse_sketch import sketch_tokens, study_heads
 from .workspace import ceil_div
+
+
+def halving_launch(config: Config, gpu: Gpu, halving: str, programs: int) -> tuple[Any, Config, int]:
+    """As many warps to a program as leave room for all programs at once."""
+    warps = max(2, (8 if gpu.is_amd else 16) // padded(ceil_div(programs, gpu.processors), 1))
+    return halve_tokens, replace(config, halving=halving, warps=warps, block_m=64 * warps), programs
 
 
 def ordering_launches(config: Config, planes: int, tokens: int, gpu: Gpu) -> list[tuple[Any, Config, int]]:
@@ -20,10 +26,14 @@ def ordering_launches(config: Config, planes: int, tokens: int, gpu: Gpu) -> lis
     small = replace(small, registers=128)  # these wait for memory, so many have to run at once
     launches = [(sketch_tokens, config, planes * ceil_div(tokens, config.block_m))]
     for level in range((blocks - 1).bit_length()):
-        # While a level has few splits, each takes a whole processor.
         splits = planes << level
-        warps = 16 if splits <= gpu.processors and not gpu.is_amd else 4 if splits <= 4 * gpu.processors else 2
-        launches.append((halve_tokens, replace(small, warps=warps, block_m=64 * warps), splits))
+        if splits * MARKING_PARTS <= 2 * gpu.processors:
+            launches += [
+                halving_launch(small, gpu, "mark", splits * MARKING_PARTS),
+                halving_launch(small, gpu, "move", splits),
+            ]
+        else:
+            launches.append(halving_launch(small, gpu, "", splits))
     return [*launches, (split_blocks, small, planes * blocks)]
 
 

@@ -165,7 +165,9 @@ def measure_sizes(problem: Problem, config: Config, gpu: Gpu) -> Sizes:
     mask_strides = Strides(0, 0, 0, 0) if mask is None else strides_of(mask.shape, mask.stride())
     key_slots = keys // config.block_n + batch if options.packed else batch * ceil_div(keys, config.block_n)
     can_narrow = config.hopper and not (config.packed or config.plan_per_row or config.piece)
-    narrow_heads = settings.count_narrow_heads(gpu, batch * heads, queries) if can_narrow else 0
+    narrow_heads, narrow_rows = (
+        settings.narrow_last_heads(config, gpu, batch * heads, queries) if can_narrow else (0, 128)
+    )
     return Sizes(
         q=strides_of(q.shape, q.stride()),
         k=strides_of(k.shape, k.stride()),
@@ -190,6 +192,7 @@ def measure_sizes(problem: Problem, config: Config, gpu: Gpu) -> Sizes:
         ),
         shares=settings.count_head_shares(config, gpu, batch * heads, queries, key_slots * config.block_n // batch),
         narrow_heads=batch * heads if config.hopper and config.grain > 1 else narrow_heads,
+        narrow_rows=narrow_rows,
         bias_batch=batch,
         bias_heads=heads,
         summaries=0,
