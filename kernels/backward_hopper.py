@@ -46,6 +46,7 @@ from .hopper_basics import (
 from .masks import Schedule, key_is_used, masked_logits, schedule_entry
 from .numerics import LOG2_E, follow_previous_kernel
 
+copy_by_threads = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 GROUPS = gl.constexpr(2)
 BAND = gl.constexpr(64)  # the channels of dQ that fit the third group's registers
 
@@ -169,8 +170,8 @@ def load_step(
     ready = shared.q.ready.index(stage)
     rows = first_row + gl.arange(0, ROWS, gl.BlockedLayout([1], [32], [4], [0]))
     units, deltas, _ = row_stats(buffers, sizes, at, rows, C)
-    async_copy.async_copy_global_to_shared(shared.units.index(stage), units)
-    async_copy.async_copy_global_to_shared(shared.deltas.index(stage), deltas)
+    copy_by_threads(shared.units.index(stage), units)
+    copy_by_threads(shared.deltas.index(stage), deltas)
     async_copy.mbarrier_arrive(ready)
     sync_group()  # those arrivals are booked before the barrier can open
     mbarrier.expect(ready, 2 * q_desc.block_type.nbytes)

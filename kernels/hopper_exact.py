@@ -14,7 +14,7 @@ from .exact import Sums, count_visited_keys, finish_rows
 from .heads import Head, row_offset
 from .hopper_basics import ROWS, accumulator_layout, as_operand, as_whole_rows, await_ready, matrix_at, release
 from .hopper_loader import Shared
-from .hopper_tiles import add_values_in_turn, clear_hidden_values, mask_tile
+from .hopper_tiles import PARTS, add_values_in_turn, clear_hidden_values, for_parts, join_parts, mask_tile, sum_parts
 from .hopper_turns import await_turn, pass_turn
 from .masks import Schedule, row_has_keys, scheduled_tile
 from .numerics import LOG2_E
@@ -92,7 +92,7 @@ def add_tile(
         pass_turn(GROUP)
     scores = warpgroup_mma_wait(1 if LAGS else 0, deps=[product])
     release(shared.k, step)
-    gain = gl.full_like(total, LOG2_E) * sizes.scale
+    gain = gl.full_like(sums.peak, LOG2_E) * sizes.scale
     if KIND != "settled" and index >= schedule.full:
         tile = scheduled_tile(schedule, index - schedule.full, True, C)
         await_ready(shared.v, step)
@@ -100,7 +100,7 @@ def add_tile(
         gain = gl.full_like(gain, 1.0)
     PV: gl.constexpr = "bf16" if KIND == "settled" else "exact"
     weights, peak, unit, carry = weigh_scores(scores, 0, gain, sums.peak, sums.unit, PV)
-    total = (total * carry if KIND == "later" else total) + gl.sum(weights, 1)
+    total = (total * for_parts(carry) if KIND == "later" else total) + sum_parts(weights)
     if LAGS:
         await_ready(shared.v, step)  # a loop, which keeps the assembler from waiting for P.V before the softmax
         values = finish_values(shared, step - 1, unfinished)
@@ -135,7 +135,7 @@ def attend_in_16_bits(
     rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, accumulator_layout(C.block_n)))
     zeros = gl.zeros_like(rows).to(gl.float32)
     values = gl.zeros([ROWS, C.block_v], gl.float32, accumulator_layout(C.block_v))
-    sums = Sums(values, zeros, zeros + LOWEST, zeros + LOWEST)
+    sums = Sums(values, gl.zeros([ROWS, 4], gl.float32, PARTS), zeros + LOWEST, zeros + LOWEST)
     q = matrix_at(shared.q, q_step)
     block, tiles = Block(at, first_row, schedule, q, step), schedule.full + schedule.partial
     if tiles > 0:
@@ -155,7 +155,9 @@ def attend_in_16_bits(
     values = gl.convert_layout(sums.weighted, accumulator_layout(C.block_n), True)
     if C.can_have_empty_rows:  # their queries were read in place too
         values = gl.where(row_has_keys(buffers, sizes, at, rows, C)[:, None], values, 0.0)
-    out, energy = finish_rows(buffers, sizes, at, rows, Sums(values, sums.total, sums.peak, sums.unit), 0.0, C)
+    out, energy = finish_rows(
+        buffers, sizes, at, rows, Sums(values, join_parts(sums.total, zeros), sums.peak, sums.unit), 0.0, C
+    )
     pointers = buffers.row_stats + row_offset(sizes, at, C) + rows
     gl.store(pointers, energy * count_visited_keys(at, schedule, C), rows < at.q_len)
     out = as_whole_rows(out, q)

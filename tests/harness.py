@@ -8,6 +8,7 @@ from clearattn.ops.precision import ERROR_BOUNDS, GRADIENT_BOUNDS
 from clearattn.ops.reference import attention_by_definition, head_errors
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+IS_HOPPER = DEVICE.type == "cuda" and torch.cuda.get_device_capability() == (9, 0)
 SPELLINGS = {"bool": None, "-inf": -torch.inf, "-max": torch.finfo(torch.bfloat16).min, "-10000": -10000.0}
 JUNK = [torch.nan, torch.inf, 3e38]
 
@@ -26,6 +27,8 @@ KERNELS = {
     "pv8": Kernel("int8", "sm89", "int8 (INT8 QK, INT8 PV"),
     "fp8": Kernel("fp8", "", "fp8"),
 }
+if IS_HOPPER:
+    KERNELS["hopper16"] = Kernel("exact", "", "exact")  # at any size, wherever it can serve
 
 
 def surrounded_by_nan(x, layout="HND"):
@@ -109,12 +112,12 @@ def gradients(attend, inputs, loss_scale=1.0):
     return torch.autograd.grad(outputs, leaves, weights)
 
 
-def check_gradients(attend, define, inputs, precision="exact", loss_scale=1.0):
+def check_gradients(attend, define, inputs, precision="exact", loss_scale=1.0, route="backward (16-bit)"):
     """Compare `attend`'s gradients with those of `define` in float64. Fails unless our kernels served both passes."""
     clearattn.report(reset=True)
     ours = gradients(attend, inputs, loss_scale)
     ran = clearattn.report()
-    assert not ran.fallbacks and ran.routes["backward (16-bit)"] == 1 and ran.calls.total() == 2, ran
+    assert not ran.fallbacks and ran.routes[route] == 1 and ran.calls.total() == 2, ran
     expected = gradients(define, [x.double() for x in inputs], loss_scale)
     for name, x, found, wanted in zip("qkvb", inputs, ours, expected, strict=False):
         assert found.shape == x.shape and found.dtype == x.dtype

@@ -64,7 +64,12 @@ def test_every_setting_for_sparse_calls_compiles_and_fits(compile_for, arch, fea
 
 @pytest.mark.parametrize("features", ["plain", "key-mask", "packed", "blocks", "sparse"])
 def test_the_hopper_kernel_compiles_with_its_features(compile_for, features):
-    assert compile_for("sm90", features, "--only", "hopper") == {"hopper_attention"}
+    assert compile_for("sm90", features, "--only", "hopper_attention") == {"hopper_attention"}
+
+
+def test_the_backward_pass_in_one_sweep_compiles(compile_for):
+    kernels = {"open_rows", "hopper_gradients", "close_rows", "redo_query_gradients", "redo_key_gradients"}
+    assert compile_for("sm90", "training", "--only", "|".join(kernels), "--head-sizes", "128") == kernels
 
 
 def test_a_loop_that_ptxas_12_8_miscompiles_is_assembled_soundly(compile_for):

@@ -43,8 +43,8 @@ def draw_sizes(rng, precision, on_gpu):
     """Batch, K/V heads, query heads for each of them, queries and keys."""
     if not on_gpu:
         return 1, 1, rng.choice((1, 2)), rng.randint(2, 150), rng.randint(2, 300)
-    # `auto` and `fast` quantise only large calls, so they need more of those.
-    if rng.random() < (0.6 if precision in ("auto", "fast") else 0.1):
+    # Only large calls get 8 bits from `auto` and `fast`, or the Hopper kernel from `exact`.
+    if rng.random() < (0.1 if precision in ("int8", "fp8") else 0.6):
         return 1, 2, 8, rng.randint(2200, 4700), rng.randint(3000, 6000)
     queries, keys = (round(2 ** rng.uniform(least, 11.5)) for least in (3, 4))
     return rng.randint(1, 2), 2, rng.choice((1, 2)), rng.choice((queries, keys)), keys

@@ -1,7 +1,7 @@
 import numpy
 import pytest
 import torch
-from clearattn.ops import dispatch, support
+from clearattn.ops import choice, dispatch, routing, support
 from harness import DEVICE, KERNELS
 
 
@@ -22,9 +22,16 @@ def imitate(monkeypatch):
     forget()
 
 
+def prefer_hopper(*arguments):
+    return "hopper" if "hopper" in arguments[-1] else choice.choose_kernel(*arguments)
+
+
 @pytest.fixture(params=KERNELS)
-def kernel(request, imitate):
+def kernel(request, imitate, monkeypatch):
     kernel = KERNELS[request.param]
+    if request.param == "hopper16":
+        monkeypatch.setattr(routing, "choose_kernel", prefer_hopper)
+        dispatch.remembered_calls.clear()
     if kernel.precision == "fp8" and not support.find_gpu(torch.empty(0, device=DEVICE).device).has_fp8:
         pytest.skip("this GPU has no FP8")
     if kernel.target:

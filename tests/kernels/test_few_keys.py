@@ -17,7 +17,7 @@ def keys_were_held():
     assert {call.pipeline.config.held_keys > 0 for call in dispatch.remembered_calls.values()} == {True}
 
 
-@pytest.mark.parametrize(("keys", "size"), [(1, 64), (9, 128), (77, 64), (77, 40), (128, 128)])
+@pytest.mark.parametrize(("keys", "size"), [(1, 64), (9, 128), (77, 64), (77, 40), (96, 128), (97, 64), (128, 128)])
 def test_prompt_lengths(keys, size):
     check(EXACT, *make_qkv(1, 2, 601, keys, size, kv_heads=1, layout="NHD"), layout="NHD", scale=-0.1)
 

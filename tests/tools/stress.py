@@ -31,15 +31,17 @@ from stress_calls import Dice, Variant, draw_call, draw_variant
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 # Gradients that cancel to nothing have no relative error, so theirs is measured against this share of a usual size.
 GRADIENT_FLOOR = 1e-3
+ONE_SWEEP = "backward (16-bit; Hopper kernel)"
 # Between them these launch every kernel: (variant, (batch, heads, key heads, queries, keys)).
 ONCE = [
     (Variant(), (1, 2, 1, 70, 150)),
-    (Variant(precision="auto"), (1, 2, 2, 300, 2048)),
+    (Variant(precision="auto", head_size=160, value_size=160), (1, 2, 2, 300, 300)),
     (Variant(mask="keys"), (2, 1, 1, 300, 77)),
     (Variant(precision="int8"), (1, 2, 2, 200, 300)),
     (Variant(precision="fp8", mask="keys"), (2, 1, 1, 200, 300)),
     (Variant(precision="int8", mask="rows"), (1, 2, 1, 70, 150)),
     (Variant(mask="rows", additive=True, backward=True, dtype=torch.float16), (1, 2, 1, 70, 150)),
+    (Variant(precision="auto", mask="keys", backward=True), (1, 8, 8, 520, 1100)),
     (Variant("varlen", banded=True, backward=True), (1, 2, 2, 150, 300)),
     (Variant("block", backward=True), (1, 2, 2, 150, 200)),
     (Variant("selected", banded=True, backward=True), (1, 4, 1, 75, 75)),
@@ -95,6 +97,10 @@ def broken_promises(variant, seed, totals, shape=None):
     place = "cpu" if shape else DEVICE
     wanted = all_results(call.define, [x.to(place).double() for x in before], upstream)
     checks = [*relative_errors(variant, [x.to(place) for x in found], wanted)]
+    ran = clearattn.report(reset=True)
+    if ONE_SWEEP in ran.routes:  # whose gradients repeat only in deterministic mode
+        checks += relative_errors(variant, [x.to(place) for x in repeated], wanted)
+        found, repeated = found[:1], repeated[:1]
     for name, first, second in (("the repeat", found, repeated), ("an input", before, call.inputs)):
         changed = sum((bits(a) != bits(b)).sum() for a, b in zip(first, second, strict=True))
         checks.append((f"elements that differ in {name}", changed.to(place), 0))
@@ -103,7 +109,6 @@ def broken_promises(variant, seed, totals, shape=None):
         f"{name}: {x:.4g}, over {most}" for (name, _, most), x in zip(checks, values, strict=True) if not x <= most
     ]
 
-    ran = clearattn.report(reset=True)
     totals.update(f"calls on {route}" for route in [*ran.routes, *["torch's kernel"] * bool(ran.fallbacks)])
     totals["heads that the guard redid"] += ran.guarded_heads // 2
     broken += [f"fell back: {reason}" for reason in ran.fallbacks if reason != TORCH_IS_FASTER]
