@@ -225,6 +225,11 @@ class Config:
         return self.block_rows % self.plan_rows == 0 and self.block_keys % self.block_n == 0
 
     @property
+    def tail_first(self) -> bool:
+        """In the 16-bit Hopper loop, a first tile and a partial one both need a maximum: this makes them one."""
+        return self.pv == "exact" and self.dtype == "bf16" and not (self.mask or self.banded)
+
+    @property
     def features(self) -> int:
         return SKETCH * (1 + (self.side == "both"))
 

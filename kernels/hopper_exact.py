@@ -13,14 +13,33 @@ from .arguments import Buffers, Sizes
 from .exact import Sums, count_visited_keys, finish_rows
 from .heads import Head, row_offset
 from .hopper_basics import ROWS, accumulator_layout, as_operand, as_whole_rows, await_ready, matrix_at, release
-from .hopper_loader import Shared
-from .hopper_tiles import PARTS, add_values_in_turn, clear_hidden_values, for_parts, join_parts, mask_tile, sum_parts
+from .hopper_loader import Shared, tile_at
+from .hopper_tiles import add_values_in_turn, clear_hidden_values, mask_tile
 from .hopper_turns import await_turn, pass_turn
 from .masks import Schedule, row_has_keys, scheduled_tile
 from .numerics import LOG2_E
 from .softmax import LOWEST, weigh_scores
 
 NARROW = gl.constexpr(64)
+# Four threads share a row of a product. Each keeps its own part of the row's sums, which spares the loop all shuffles.
+PARTS = gl.constexpr(
+    gl.DistributedLinearLayout([[8, 0]], [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [64, 4])
+)
+
+
+@gluon.jit
+def sum_parts(weights: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(gl.sum(gl.sum(weights.reshape(ROWS, weights.shape[1] // 8, 4, 2), 3), 1), PARTS, True)
+
+
+@gluon.jit
+def for_parts(factors: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(factors, gl.SliceLayout(1, PARTS), True)[:, None]
+
+
+@gluon.jit
+def join_parts(parts: gl.tensor, like: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(gl.sum(parts, 1), like.type.layout, True)
 
 
 class Block(NamedTuple):
@@ -68,7 +87,7 @@ def add_tile(
     sizes: Sizes,
     shared: Shared,
     block: Block,
-    index: gl.tensor,
+    place: gl.tensor,
     sums: Sums,
     waiting: gl.tensor,
     GROUP: gl.constexpr,
@@ -79,7 +98,8 @@ def add_tile(
 
     For a narrow head, `waiting` has the weights of the tile before. This tile's are returned.
     """
-    at, schedule, step = block.at, block.schedule, block.first_step + index
+    at, schedule, step = block.at, block.schedule, block.first_step + place
+    index = tile_at(schedule, place, C)
     LAGS: gl.constexpr = C.block_v == NARROW and KIND != "first"
     values, total = sums.weighted, sums.total
     await_ready(shared.k, step)
@@ -141,12 +161,13 @@ def attend_in_16_bits(
     if tiles > 0:
         sums, waiting = add_tile(buffers, sizes, shared, block, tiles * 0, sums, step, GROUP, "first", C)
         # bfloat16 weights have the range to keep the first tile's unit, which spares the loop all maxima and rescaling.
-        settled = gl.maximum(schedule.full, 1) if C.dtype == "bf16" else 1
+        settled = tiles if C.tail_first else gl.maximum(schedule.full, 1) if C.dtype == "bf16" else 1
         if C.dtype == "bf16":
-            for index in range(1, settled):
-                sums, waiting = add_tile(buffers, sizes, shared, block, index, sums, waiting, GROUP, "settled", C)
-        for index in range(settled, tiles):
-            sums, waiting = add_tile(buffers, sizes, shared, block, index, sums, waiting, GROUP, "later", C)
+            for place in range(1, settled):
+                sums, waiting = add_tile(buffers, sizes, shared, block, place, sums, waiting, GROUP, "settled", C)
+        if not C.tail_first:
+            for place in range(settled, tiles):
+                sums, waiting = add_tile(buffers, sizes, shared, block, place, sums, waiting, GROUP, "later", C)
         if C.block_v == NARROW:
             last = step + tiles - 1
             values = finish_values(shared, last, start_values(shared, last, waiting, sums.weighted))

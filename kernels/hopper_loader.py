@@ -65,6 +65,12 @@ def as_parts(
 
 
 @gluon.jit
+def tile_at(schedule: Schedule, place: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """The tile that is visited in that place, counting the full ones first."""
+    return gl.where(place < schedule.partial, schedule.full, place - schedule.partial) if C.tail_first else place
+
+
+@gluon.jit
 def scheduled_piece(schedule: Schedule, index: gl.tensor, part: gl.tensor, C: gl.constexpr) -> gl.tensor:
     """A part of the `index`-th tile, counting the full ones first. Unless the call is sparse, it is the tile."""
     if index < schedule.full:
@@ -153,7 +159,8 @@ def load(
             place = [0 if C.packed else at.batch, at.head, at.q_start + first_row + group * ROWS, 0]
             refill(shared.q, q_step + group, q_desc, place)
         q_step += GROUPS
-        for index in range(schedule.full + schedule.partial):
+        for visit in range(schedule.full + schedule.partial):
+            index = tile_at(schedule, visit, C)
             if C.pv == "exact":
                 key = scheduled_piece(schedule, index, 0, C) * C.block_n
                 refill(shared.k, step, k_desc, key_place(at, key, 0, C))

@@ -18,7 +18,7 @@ from .hopper_basics import (
     sync_group,
 )
 from .hopper_loader import Shared
-from .hopper_tiles import PARTS, add_values_in_turn, clear_hidden_values, for_parts, join_parts, mask_tile, sum_parts
+from .hopper_tiles import add_values_in_turn, clear_hidden_values, mask_tile
 from .hopper_turns import await_turn, pass_turn
 from .masks import Schedule, scheduled_tile
 from .numerics import LN_2
@@ -101,8 +101,7 @@ def add_tile(
     if C.pv == "bf16":
         weights, peak, unit, carry = weigh_scores(scores, 0, gain, sums.peak, sums.unit, C.pv)
         operand = as_operand(weights, gl.bfloat16, C.block_v)
-        # Summed in parts, a partial tile's weights would spill.
-        weight = sum_parts(weights) if KIND == "full" else for_parts(gl.sum(weights, 1) / 4).broadcast_to(ROWS, 4)
+        weight = gl.sum(weights, 1)
         values = add_values_in_turn(shared, step, operand, None if KIND == "full" else weight, sums.weighted, GROUP)
         total = sums.total + weight
         noise = sums.noise + weight * (k_step * k_step)
@@ -121,12 +120,12 @@ def add_tile(
         weight = warpgroup_mma(operand, shared.ones.permute((1, 0)), zeros, use_acc=False, is_async=True)
         pass_turn(GROUP)
         product, weight = warpgroup_mma_wait(0, deps=[product, weight])
-        weight = sum_parts(weight) / 8  # every column has the whole sum
+        weight = gl.convert_layout(gl.max(weight, 1), carry.type.layout)
         release(shared.v, step)
         v_carry = gl.convert_layout(carry * (sums.v_step / v_step), gl.SliceLayout(1, value_layout), True)
         values = sums.weighted * v_carry[:, None] + product
-        total = sums.total * for_parts(carry) + weight
-        noise = sums.noise * for_parts(carry) + weight * (k_step * k_step)
+        total = sums.total * carry + weight
+        noise = sums.noise * carry + weight * (k_step * k_step)
     return Sums8(values, total, noise, peak, unit, v_step, sums.offset, sums.v_noise)
 
 
@@ -149,16 +148,13 @@ def attend_in_8_bits(
     gain, removed = quantise_rows(buffers, sizes, shared, at, q_step, GROUP, C)
     zeros = gl.zeros_like(gain)
     values = gl.zeros([ROWS, C.block_v], gl.float32, value_layout)
-    parts = gl.zeros([ROWS, 4], gl.float32, PARTS)
-    sums = Sums8(values, parts, parts, zeros + LOWEST, first_unit(zeros, C), gl.to_tensor(0.0), zeros, zeros)
+    sums = Sums8(values, zeros, zeros, zeros + LOWEST, first_unit(zeros, C), gl.to_tensor(0.0), zeros, zeros)
     for index in range(schedule.full):
         sums = add_tile(buffers, sizes, shared, at, first_row, schedule, index, step, gain, sums, GROUP, "full", C)
     step += schedule.full
     for index in range(schedule.partial):
         sums = add_tile(buffers, sizes, shared, at, first_row, schedule, index, step, gain, sums, GROUP, "partial", C)
 
-    total, noise = join_parts(sums.total, gain), join_parts(sums.noise, gain)
-    sums = Sums8(sums.weighted, total, noise, sums.peak, sums.unit, sums.v_step, zeros, zeros)
     share = 1 / sums.total
     if C.pv == "fp8":
         share *= sums.v_step

@@ -13,25 +13,6 @@ from .masks import key_is_used, masked_logits, score_gain
 from .numerics import INF
 
 CLEARED_KEYS = gl.constexpr(32)
-# Four threads share a row of a product. Each keeps its own part of the row's sums, which spares the loop all shuffles.
-PARTS = gl.constexpr(
-    gl.DistributedLinearLayout([[8, 0]], [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [64, 4])
-)
-
-
-@gluon.jit
-def sum_parts(weights: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(gl.sum(gl.sum(weights.reshape(ROWS, weights.shape[1] // 8, 4, 2), 3), 1), PARTS, True)
-
-
-@gluon.jit
-def for_parts(factors: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(factors, gl.SliceLayout(1, PARTS), True)[:, None]
-
-
-@gluon.jit
-def join_parts(parts: gl.tensor, like: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(gl.sum(parts, 1), like.type.layout, True)
 
 
 @gluon.jit

@@ -20,22 +20,25 @@ class Cost(NamedTuple):
     tile: float  # for each 128 keys of such a block
 
 
-# By kernel and padded head size; torch's include our repair. Fitted to timings of 45 shapes.
+# By kernel and padded head size; torch's include our repair. Fitted to timings of about 90 shapes.
 HOPPER_COSTS = {
     ("torch", 64): Cost(10, 0, 1.0, 1.26),
     ("torch", 128): Cost(10, 0, 2.0, 1.74),
     ("exact", 64): Cost(8, 0, 0.7, 1.14),
     ("exact", 128): Cost(4, 0, 4.0, 1.98),
-    ("hopper", 64): Cost(6, 0, 2.0, 1.24),
-    ("hopper", 128): Cost(6, 0, 2.5, 2.05),
-    ("bf16", 64): Cost(23, 2.1e-4, 3.9, 1.24),
-    ("bf16", 128): Cost(24, 3.2e-4, 4.5, 1.66),
-    ("fp8", 64): Cost(21, 3.5e-4, 5.8, 0.87),
-    ("fp8", 128): Cost(24, 4.4e-4, 5.7, 1.37),
+    ("hopper", 64): Cost(5, 0, 3.4, 1.25),
+    ("hopper", 128): Cost(6, 0, 4.0, 2.0),
+    ("bf16", 64): Cost(21, 2.1e-4, 3.9, 1.24),
+    ("bf16", 128): Cost(22, 3.2e-4, 4.5, 1.66),
+    ("fp8", 64): Cost(20, 3.5e-4, 5.8, 0.87),
+    ("fp8", 128): Cost(22, 4.4e-4, 5.7, 1.37),
 }
 # Factors on a tile's cost: for cuDNN when it has no tail to mask, and for our 16-bit loop when it pads the channels.
 WHOLE_TILES = 0.88
 PADDED_CHANNELS = 1.25
+# And for the 16-bit Hopper loop: when it skips most of the padding, and when it rescales at each tile.
+SKIPPED_CHANNELS = 0.82
+FLOAT16 = 1.12
 
 
 def eight_bit_arithmetic(precision: str, gpu: Gpu) -> str:
@@ -64,6 +67,9 @@ def hopper_time(kernel: str, base: Config, gpu: Gpu, heads: int, queries: int, k
         blocks = heads * ceil_div(queries, 192)
         # A last round that is not full costs less: its blocks are shorter, and the guard's probe runs beside it.
         rounds = (blocks / gpu.processors + ceil_div(blocks, gpu.processors)) / 2
+        if kernel == "hopper":
+            tiles *= SKIPPED_CHANNELS if 64 < base.head_size <= 96 else 1
+            tiles *= FLOAT16 if base.dtype == "fp16" else 1
     else:
         rounds = ceil_div(heads * ceil_div(queries, 128), gpu.processors)
         if kernel == "torch" and keys % 128 == 0:
@@ -91,7 +97,9 @@ def choose_kernel(
     if min(base.block_rows, base.block_keys) in range(2, 64):  # too small for an 8-bit tile
         return "exact"
     if settings.suits_hopper_kernel(base, gpu):
-        kernels = ["exact", eight_bit, *usable] if precision != "exact" else ["exact", *{"hopper"} & {*usable}]
+        # Over the few tiles that a block mask leaves, INT8 scores do not pay for the passes around them.
+        is_16_bit = precision == "exact" or (precision == "auto" and base.block_rows > 1 and "hopper" in usable)
+        kernels = ["exact", *({"hopper"} & {*usable} if is_16_bit else [eight_bit, *usable])]
         return min(kernels, key=lambda kernel: hopper_time(kernel, base, gpu, heads, queries, keys))
     if precision == "exact":
         return "exact"
