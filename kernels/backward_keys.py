@@ -52,8 +52,6 @@ def locate_keys(
         choosers, count = choosers_of(sizes, grads, at, tile, C)
         seen = tl.where(count > 0, tl.load(choosers + count - 1, count > 0, 0) + 1 + sizes.right, 0)
         at = with_heads(at, at.head, tl.minimum(at.k_len, seen))
-    elif C.packed or C.has_q_lens:  # without a query, no key is used
-        at = with_heads(at, at.head, tl.where(at.q_len > 0, at.k_len, 0))
     return at, tile
 
 

@@ -51,6 +51,8 @@ def open_head(buffers: Buffers, sizes: Sizes, batch: tl.tensor, head: tl.tensor,
         slot = batch * tl.cdiv(sizes.keys, C.block_n)
     if C.banded:
         k_len = tl.minimum(k_len, q_len + sizes.right)
+    if C.packed or C.has_q_lens:
+        k_len = tl.where(q_len > 0, k_len, 0)
     kv_head = head // sizes.group
     return Head(batch, head, kv_head, q_start, q_len, q_rows, k_start, k_len, kv_head * sizes.key_slots + slot)
 
