@@ -13,7 +13,7 @@ from .backward_rows import guess_delta, store_dq, store_query_gradients
 from .backward_terms import WEIGHT_UNIT, gradient_scale, load_d_out, row_stats
 from .heads import Head, head_number, locate_rows, row_offset
 from .masks import best_bias, row_has_keys, schedule_tiles
-from .numerics import INF, LOG2_E, await_previous_kernel, follow_previous_kernel
+from .numerics import INF, LOG2_E, any_of, await_previous_kernel, follow_previous_kernel
 from .softmax import FP16_CEILING
 
 STEP = tl.constexpr(64)
@@ -90,9 +90,8 @@ def close_rows(buffers: Buffers, sizes: Sizes, grads: Gradients, C: tl.constexpr
     schedule = schedule_tiles(buffers, sizes, at, first_row, STEP, C)
     margin = store_dq(buffers, sizes, grads, at, rows, schedule, dq, miss, HEAVIEST, C)
     if C.banded:  # the sweep may have read a row that has no keys, and with it NaN
-        margin += tl.min(
-            tl.where(has_keys | (rows >= at.q_len) | (schedule.full + schedule.partial == 0), 0.0, -INF), 0
-        )
+        was_read = (rows < at.q_len) & (schedule.full + schedule.partial > 0)
+        margin = tl.where(any_of(was_read & ~has_keys), -INF, margin)
     tl.atomic_add(buffers.evidence + head_number(sizes, at), margin, sem="relaxed")
 
 

@@ -244,6 +244,7 @@ def hopper_gradients(
 ) -> None:
     layout: gl.constexpr = gl.NVMMASharedLayout(128, 16)
     ready = make_barriers(C.stages, 1)
+    ones = gl.full([8, ROWS], 1.0, q_desc.dtype, row_layout(ROWS))
     shared = Shared(
         gl.allocate_shared_memory(q_desc.dtype, [GROUPS, ROWS, C.block_d], layout),
         gl.allocate_shared_memory(q_desc.dtype, [GROUPS, ROWS, C.block_d], layout),
@@ -252,9 +253,7 @@ def hopper_gradients(
         gl.allocate_shared_memory(gl.float32, [C.stages, ROWS], FLAT),
         gl.allocate_shared_memory(gl.float32, [C.stages, ROWS], FLAT),
         make_ring(gl.allocate_shared_memory(q_desc.dtype, [2, GROUPS * ROWS, ROWS], layout), 1, GROUPS),
-        gl.allocate_shared_memory(
-            q_desc.dtype, [8, ROWS], layout, gl.full([8, ROWS], 1.0, q_desc.dtype, row_layout(ROWS))
-        ),
+        gl.allocate_shared_memory(q_desc.dtype, ones.shape, layout, ones),
     )
     fence_async_shared()
     follow_previous_kernel(C)

@@ -106,7 +106,9 @@ def centre_of_keys(
     count = tl.sum(used.to(tl.float32), 0)
     centre = tl.sum(k, 0) / tl.maximum(count, 1.0)
     apart = tl.where(used[:, None], k - centre[None, :], 0.0)
-    spread = tl.sum(apart * apart) / tl.maximum(count, 1.0)
+    distances = tl.sum(apart * apart, 1)
+    # An attention sink lies far out and takes most of the weight, so the farthest key counts for more than its share.
+    spread = tl.maximum(tl.sum(distances, 0) / tl.maximum(count, 1.0), tl.max(distances, 0) * 0.2)
     return centre, tl.where(spread > 1e-10 * tl.sum(centre * centre, 0), spread, INF)
 
 

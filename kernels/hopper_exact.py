@@ -1,6 +1,6 @@
 """A group's rows in the Hopper kernel, in 16 bits. K and V are read in place, and `repair.py` checks the result.
 
-Narrow heads leave the registers to run one tile's P.V under the next one's softmax, which is what bounds them.
+Narrow heads leave the registers to run one tile's P.V under the next one's softmax.
 """
 
 from typing import NamedTuple

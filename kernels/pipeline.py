@@ -58,11 +58,9 @@ class Pipeline:
             buffers = (*given, *[0] * (GIVEN_BUFFERS - len(given)), *[base + offset for offset in self.offsets])
             extra = extra and extra._make(map(address_of, extra))
             for launch, third, describers in self.launches:
-                if describers:
-                    descriptors = [describe(buffers, extra) for describe in describers]
-                    launch(stream, buffers, self.sizes, *([extra] if extra else []), *descriptors)
-                else:
-                    launch(stream, buffers, self.sizes, layer if third == "layer" else extra)
+                descriptors = [describe(buffers, extra) for describe in describers]
+                plain = () if third == "q_desc" else (layer if third == "layer" else extra,)
+                launch(stream, buffers, self.sizes, *plain, *descriptors)
         finally:
             torch.cuda._maybe_exchange_device(previous)
 
