@@ -11,12 +11,14 @@ from .arguments import Buffers, Gradients, Sizes
 from .backward_keys import store_key_gradients
 from .backward_rows import guess_delta, store_dq, store_query_gradients
 from .backward_terms import WEIGHT_UNIT, gradient_scale, load_d_out, row_stats
-from .heads import Head, head_number, locate_rows, row_offset
+from .heads import Head, head_number, kv_number, load_queries, locate_rows, row_offset
 from .masks import best_bias, row_has_keys, schedule_tiles
-from .numerics import INF, LOG2_E, any_of, await_previous_kernel, follow_previous_kernel
+from .numerics import INF, LOG2_E, any_of, await_previous_kernel, follow_previous_kernel, widen
 from .softmax import FP16_CEILING
+from .statistics import spread_over
 
 STEP = tl.constexpr(64)
+SAMPLED_QUERIES = tl.constexpr(16)
 # Above this, float32's rounding of a log-sum-exp shows in the weights.
 LARGEST_LSE = tl.constexpr(2.0**12)
 # The sweep does not learn how sharp a row is. At this weight for its heaviest key, the sharpest stay within the bound.
@@ -28,6 +30,17 @@ def step_sums(buffers: Buffers, sizes: Sizes, at: Head, first_row: tl.tensor, C:
     """A step of rows has its sums of dQ, `in_register_order`, and then its sums of dS."""
     steps = tl.cdiv(sizes.queries, C.plan_rows) * (C.plan_rows // STEP)
     return buffers.dq_sums + (head_number(sizes, at) * steps + first_row // STEP) * (STEP * (C.block_d + 1))
+
+
+@triton.jit
+def margins_of(buffers: Buffers, head: tl.tensor) -> tl.tensor:
+    """A head has a margin of error for dQ, then one for dK. Of a key head's, only the first head's is for dK."""
+    return buffers.evidence + 2 * head
+
+
+@triton.jit
+def add_to_dk_margin(buffers: Buffers, sizes: Sizes, at: Head, margin: tl.tensor) -> None:
+    tl.atomic_add(margins_of(buffers, kv_number(sizes, at) * sizes.group) + 1, margin, sem="relaxed")
 
 
 @triton.jit
@@ -70,12 +83,12 @@ def open_rows(buffers: Buffers, sizes: Sizes, grads: Gradients, C: tl.constexpr)
     tl.store(sums + tl.arange(0, STEP * C.block_d), 0.0)
     tl.store(sums + STEP * C.block_d + tl.arange(0, STEP), 0.0)
     if first_row == 0:
-        tl.store(buffers.evidence + head_number(sizes, at), 0.0)
+        tl.store(margins_of(buffers, head_number(sizes, at)) + tl.arange(0, 2), 0.0)
 
 
 @triton.jit
 def close_rows(buffers: Buffers, sizes: Sizes, grads: Gradients, C: tl.constexpr) -> None:
-    """Store one step's dQ, and add to its head's margin of error."""
+    """Store one step's dQ, and add to its head's margins of error."""
     follow_previous_kernel(C)
     at, first_row = locate_rows(buffers, sizes, tl.program_id(0), STEP, C)
     steps = tl.arange(0, STEP)
@@ -92,12 +105,19 @@ def close_rows(buffers: Buffers, sizes: Sizes, grads: Gradients, C: tl.constexpr
     if C.banded:  # the sweep may have read a row that has no keys, and with it NaN
         was_read = (rows < at.q_len) & (schedule.full + schedule.partial > 0)
         margin = tl.where(any_of(was_read & ~has_keys), -INF, margin)
-    tl.atomic_add(buffers.evidence + head_number(sizes, at), margin, sem="relaxed")
+    tl.atomic_add(margins_of(buffers, head_number(sizes, at)), margin, sem="relaxed")
+
+    # At worst, a row has added its miss times its query to one key's dK.
+    sampled = first_row + spread_over(tl.minimum(at.q_len - first_row, STEP), SAMPLED_QUERIES)
+    q = widen(
+        load_queries(buffers, sizes, at, tl.where(row_has_keys(buffers, sizes, at, sampled, C), sampled, at.q_len), C)
+    )
+    add_to_dk_margin(buffers, sizes, at, tl.sum(miss * miss, 0) * tl.sum(q * q) * (-1 / SAMPLED_QUERIES))
 
 
 @triton.jit
-def is_in_doubt(buffers: Buffers, head: tl.tensor) -> tl.tensor:
-    margin = tl.load(buffers.evidence + head)
+def is_in_doubt(pointer: tl.tensor) -> tl.tensor:
+    margin = tl.load(pointer)
     return ~((margin >= 0) & (margin < INF))
 
 
@@ -106,7 +126,7 @@ def redo_query_gradients(buffers: Buffers, sizes: Sizes, grads: Gradients, C: tl
     follow_previous_kernel(C)
     blocks = tl.cdiv(sizes.queries, C.block_m)
     for block in range(tl.program_id(0), sizes.batch * sizes.heads * blocks, tl.num_programs(0)):
-        if is_in_doubt(buffers, block // blocks):
+        if is_in_doubt(margins_of(buffers, block // blocks)):
             store_query_gradients(buffers, sizes, grads, tl.cast(block, tl.int32), C)
 
 
@@ -115,8 +135,9 @@ def redo_key_gradients(buffers: Buffers, sizes: Sizes, grads: Gradients, C: tl.c
     await_previous_kernel(C)
     tiles = tl.cdiv(sizes.keys, C.block_n)
     for block in range(tl.program_id(0), sizes.batch * sizes.heads // sizes.group * tiles, tl.num_programs(0)):
+        margins = margins_of(buffers, block // tiles * sizes.group)
         doubts = 0
-        for member in range(sizes.group):
-            doubts += is_in_doubt(buffers, block // tiles * sizes.group + member).to(tl.int32)
+        for place in range(2 * sizes.group):
+            doubts += is_in_doubt(margins + place).to(tl.int32)
         if doubts > 0:
             store_key_gradients(buffers, sizes, grads, tl.cast(block, tl.int32), C)

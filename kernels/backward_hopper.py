@@ -19,7 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from .arguments import Buffers, Gradients, Sizes
-from .backward_checks import in_register_order, step_sums
+from .backward_checks import add_to_dk_margin, in_register_order, step_sums
 from .backward_keys import locate_keys, schedule_rows, store_keys
 from .backward_terms import WEIGHT_UNIT, gradient_scale, row_stats
 from .heads import Head, token_pointers, with_heads, within
@@ -148,7 +148,9 @@ def sum_key_gradients(
     numbers = first_key + gl.arange(0, ROWS, gl.SliceLayout(1, layout))
     channels = gl.arange(0, C.block_d, gl.SliceLayout(0, layout))
     used = key_is_used(buffers, sizes, at, numbers, C)
-    dk = as_whole_rows(dk * (sizes.scale / WEIGHT_UNIT / scale), shared.v.index(GROUP))
+    dk *= 1 / WEIGHT_UNIT / scale
+    add_to_dk_margin(buffers, sizes, at, gl.sum(gl.sum(dk * dk, 1), 0) * (sizes.error_limit * sizes.error_limit))
+    dk = as_whole_rows(dk * sizes.scale, shared.v.index(GROUP))
     store_keys(grads.dk, grads.dk_strides, sizes, at, 0, numbers, channels, used, dk, C.head_size, C)
     dv = as_whole_rows(dv * (1 / WEIGHT_UNIT), shared.v.index(GROUP))
     store_keys(grads.dv, grads.dv_strides, sizes, at, 0, numbers, channels, used, dv, C.value_size, C)

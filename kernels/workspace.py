@@ -71,7 +71,7 @@ def scratch_counts(config: Config, sizes: Sizes) -> dict[str, int]:
         )
         counts["ranges"] = heads // sizes.group * RANGE_FIELDS if config.dtype == "fp16" else 0
     if config.one_sweep:
-        counts |= {"dq_sums": counts["row_stats"] // 2 * (config.block_d + 1), "evidence": heads}
+        counts |= {"dq_sums": counts["row_stats"] // 2 * (config.block_d + 1), "evidence": 2 * heads}
     if config.hopper and config.pv == "exact":
         counts["row_stats"] = (sizes.heads if config.packed else heads) * sizes.queries
     if config.pv != "exact":

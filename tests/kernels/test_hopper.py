@@ -148,6 +148,13 @@ class TestOneSweep:
         k[:, 6, 0], v[:, 6, 0] = 1, 0
         check([q, k, v])
 
+    def test_sharp_rows_that_spoil_only_dk(self):
+        q, k, v = make_qkv(1, 8, 600, 1100, 128)
+        k[..., 0] = 0
+        q[:, :, :300] = 1.3 * k[:, :, :300]
+        q[:, :, :300, 0] = 3000
+        check([q, k, v])
+
     def test_an_expanded_gradient(self):
         inputs = [x.requires_grad_() for x in make_qkv(1, 8, 600, 1100, 128)]
         upstream = random_like(inputs[0][:, :1, :1]).expand_as(inputs[0])
