@@ -179,7 +179,7 @@ def halve_tokens(buffers: Buffers, sizes: Sizes, plan: Plan, C: tl.constexpr) ->
     end = tl.minimum(((2 * node + 2) * blocks // halves).to(tl.int32) * C.plan_rows, tokens.length)
     if (start < middle) & (middle < end):
         if C.halving != "move":
-            direction, offset = main_direction(tokens, start, middle, end, 3, C)
+            direction, offset = main_direction(tokens, start, middle, end, 2, C)
             length = tl.cdiv(end - start, PARTS)
             first = start + part * length
             mark_tokens(tokens, first, tl.minimum(first + length, end), direction, offset, C)

@@ -26,8 +26,8 @@ HOPPER_COSTS = {
     ("torch", 128): Cost(10, 0, 2.0, 1.74),
     ("exact", 64): Cost(8, 0, 0.7, 1.14),
     ("exact", 128): Cost(4, 0, 4.0, 1.98),
-    ("hopper", 64): Cost(5, 0, 3.4, 1.25),
-    ("hopper", 128): Cost(6, 0, 4.0, 2.0),
+    ("hopper", 64): Cost(7, 0, 2.0, 1.23),
+    ("hopper", 128): Cost(8, 0, 2.5, 2.03),
     ("bf16", 64): Cost(21, 2.1e-4, 3.9, 1.24),
     ("bf16", 128): Cost(22, 3.2e-4, 4.5, 1.66),
     ("fp8", 64): Cost(20, 3.5e-4, 5.8, 0.87),
@@ -39,6 +39,7 @@ PADDED_CHANNELS = 1.25
 # And for the 16-bit Hopper loop: when it skips most of the padding, and when it rescales at each tile.
 SKIPPED_CHANNELS = 0.82
 FLOAT16 = 1.12
+TAIL_TILES = 0.7  # what masking the tail costs that loop, in tiles
 
 
 def eight_bit_arithmetic(precision: str, gpu: Gpu) -> str:
@@ -68,6 +69,8 @@ def hopper_time(kernel: str, base: Config, gpu: Gpu, heads: int, queries: int, k
         # A last round that is not full costs less: its blocks are shorter, and the guard's probe runs beside it.
         rounds = (blocks / gpu.processors + ceil_div(blocks, gpu.processors)) / 2
         if kernel == "hopper":
+            rounds = max(rounds, 0.9)
+            tiles += TAIL_TILES * (keys % 128 != 0)
             tiles *= SKIPPED_CHANNELS if 64 < base.head_size <= 96 else 1
             tiles *= FLOAT16 if base.dtype == "fp16" else 1
     else:

@@ -7,7 +7,7 @@ from clearattn.ops.routing import choose_route
 from clearattn.ops.validation import parse_batched
 
 HOPPER, RTX, RADEON = Gpu("sm90", 132, gluon=True), Gpu("sm89", 128), Gpu("gfx1100", 48)
-VIDEO, SMALL_IMAGE = (1, 12, 32760, 32760, 128), (1, 12, 1280, 1280, 128)
+VIDEO, SMALL_IMAGE = (1, 12, 32760, 32760, 128), (1, 12, 1280, 1280, 160)
 
 
 def chosen(gpu, shape, precision="auto", **options):
@@ -16,7 +16,7 @@ def chosen(gpu, shape, precision="auto", **options):
     defaults = dict.fromkeys(("attn_mask", "scale", "kv_lens", "q_lens", "window"))
     defaults |= {"is_causal": False, "return_lse": False, "layout": "HND", "precision": precision}
     config = choose_route(parse_batched(q, k, k, **defaults | options), gpu).config
-    return "torch" if config.after_torch else config.pv
+    return "torch" if config.after_torch else "hopper" if config.hopper and config.pv == "exact" else config.pv
 
 
 @pytest.mark.parametrize(
@@ -48,3 +48,9 @@ def test_a_named_arithmetic_is_never_left_to_torch(gpu):
 )
 def test_torch_gets_no_call_in_which_it_could_break_a_promise(option):
     assert chosen(HOPPER, SMALL_IMAGE, **option) == "exact"
+
+
+def test_hopper_stays_in_16_bits_where_quantising_does_not_pay():
+    sdxl, wan_cross = (2, 10, 4096, 4096, 64), (1, 40, 32760, 512, 128)
+    assert chosen(HOPPER, sdxl) == chosen(HOPPER, wan_cross) == chosen(HOPPER, VIDEO, "exact") == "hopper"
+    assert chosen(HOPPER, VIDEO, "exact", scale=-1.0) == chosen(Gpu("sm90", 132), VIDEO, "exact") == "exact"
