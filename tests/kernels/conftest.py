@@ -26,11 +26,15 @@ def prefer_hopper(*arguments):
     return "hopper" if "hopper" in arguments[-1] else choice.choose_kernel(*arguments)
 
 
+def avoid_hopper(*arguments):
+    return choice.choose_kernel(*arguments[:-1], [name for name in arguments[-1] if name != "hopper"])
+
+
 @pytest.fixture(params=KERNELS)
 def kernel(request, imitate, monkeypatch):
     kernel = KERNELS[request.param]
-    if request.param == "hopper16":
-        monkeypatch.setattr(routing, "choose_kernel", prefer_hopper)
+    if kernel.precision == "exact":
+        monkeypatch.setattr(routing, "choose_kernel", prefer_hopper if request.param == "hopper16" else avoid_hopper)
         dispatch.remembered_calls.clear()
     if kernel.precision == "fp8" and not support.find_gpu(torch.empty(0, device=DEVICE).device).has_fp8:
         pytest.skip("this GPU has no FP8")
