@@ -24,7 +24,7 @@ class Cost(NamedTuple):
 HOPPER_COSTS = {
     ("torch", 64): Cost(10, 0, 1.0, 1.26),
     ("torch", 128): Cost(10, 0, 2.0, 1.74),
-    ("exact", 64): Cost(8, 0, 0.7, 1.14),
+    ("exact", 64): Cost(6, 0, 1.2, 1.14),
     ("exact", 128): Cost(4, 0, 4.0, 1.98),
     ("hopper", 64): Cost(7, 0, 2.0, 1.23),
     ("hopper", 128): Cost(8, 0, 2.5, 2.03),

@@ -127,4 +127,6 @@ def test_every_head_is_within_the_bound(precision, variant, device):
     # On data-centre GPUs `auto` and `fast` keep calls with a mask for each row in 16 bits at every size.
     may_never_quantise = precision == "exact" or (precision in ("auto", "fast") and VARIANTS[variant][2] == "bias")
     if on_gpu and count >= 20 and not may_never_quantise:
-        assert clearattn.report().quantised_heads, "no draw was large enough to run in 8 bits"
+        # On Hopper they leave narrow heads to its 16-bit kernel.
+        wanted = ("INT8", "Hopper") if VARIANTS[variant][1] <= 64 and precision in ("auto", "fast") else ("INT8",)
+        assert any(word in route for route in clearattn.report().routes for word in wanted), "no draw was large enough"
