@@ -19,6 +19,8 @@ def backward_settings(base: Config, gpu: Gpu, queries: int, keys: int) -> Config
     parts = 1
     if is_short(queries, keys):
         block_m, block_n, row_step, warps, stages = 16, 16, 16, 1 + (width > 64), 1
+    elif width > 128 and gpu.capability == 90 and not (base.mask_has_rows or base.selected):
+        block_m, block_n, row_step, warps, stages, parts = 128, 64, 64, 8, 2, 2
     elif width > 128:
         stages = 2 if gpu.capability == 90 else 1
         block_m, block_n, row_step, warps, stages = (64, 32, 32, 8, stages) if gpu.is_roomy else (32, 32, 16, 4, 1)

@@ -101,6 +101,8 @@ def exact_settings(base: Config, gpu: Gpu, queries: int, keys: int) -> Config:
         block_m, block_n, warps, stages = 16, padded(keys, 16), 1, 1
         if keys <= 16 and width <= 128:
             registers = 96 if width <= 64 else 128
+        elif queries > 16 and width <= 128:
+            block_m, registers = 32, 168
     elif gpu.capability == 90 and keys <= 64 and queries <= 64:
         block_m, block_n, warps, stages = 64, 64, 4, 1
     elif width > 128:

@@ -8,9 +8,10 @@ import torch
 from clearattn.kernels import sequence
 from clearattn.ops import dispatch
 from clearattn.ops.hard_inputs import KINDS, hard_inputs, underflow_errors
-from clearattn.ops.precision import ERROR_BOUNDS
+from clearattn.ops.precision import ERROR_BOUNDS, GRADIENT_BOUNDS
 from clearattn.ops.reference import head_errors, reference_attention
 from harness import DEVICE, IS_HOPPER, check_gradients, gradients, key_mask, make_qkv, random_like, run, spell
+from torch.utils.checkpoint import checkpoint
 
 pytestmark = pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU")
 forward = pytest.mark.parametrize("kernel", ["hopper16"], indirect=True)
@@ -155,6 +156,30 @@ class TestOneSweep:
         q[:, :, :300, 0] = 3000
         check([q, k, v])
 
+    @pytest.mark.parametrize("wrapper", ["compiled", "checkpointed"])
+    def test_under(self, wrapper):
+        def checkpointed(*inputs):
+            return checkpoint(clearattn.attention, *inputs, use_reentrant=False)
+
+        attend = torch.compile(clearattn.attention, fullgraph=True) if wrapper == "compiled" else checkpointed
+        inputs = make_qkv(1, 8, 600, 1100, 128)
+        found = gradients(attend, inputs)
+        assert clearattn.report().routes[ROUTE] == 1
+        for ours, wanted in zip(found, gradients(reference_attention, [x.double() for x in inputs]), strict=True):
+            assert head_errors(ours, wanted).max() <= GRADIENT_BOUNDS["auto"]
+
+    def test_a_cuda_graph_replays_on_new_values(self):
+        inputs = [x.requires_grad_() for x in make_qkv(1, 8, 600, 1100, 128)]
+        upstream, graph = random_like(inputs[0]), torch.cuda.CUDAGraph()
+        check(inputs)
+        torch.autograd.grad(clearattn.attention(*inputs), inputs, upstream)
+        with torch.cuda.graph(graph):
+            found = torch.autograd.grad(clearattn.attention(*inputs), inputs, upstream)
+        inputs[2].detach().add_(30)
+        graph.replay()
+        for ours, wanted in zip(found, gradients(reference_attention, [x.double() for x in inputs]), strict=True):
+            assert head_errors(ours, wanted).max() <= GRADIENT_BOUNDS["auto"]
+
     def test_an_expanded_gradient(self):
         inputs = [x.requires_grad_() for x in make_qkv(1, 8, 600, 1100, 128)]
         upstream = random_like(inputs[0][:, :1, :1]).expand_as(inputs[0])
@@ -163,7 +188,7 @@ class TestOneSweep:
         for ours, wanted in zip(
             found, torch.autograd.grad(reference_attention(*inputs), inputs, upstream), strict=True
         ):
-            assert head_errors(ours, wanted).max() <= 0.04
+            assert head_errors(ours, wanted).max() <= GRADIENT_BOUNDS["auto"]
 
     def test_a_forward_pass_that_left_no_log_sum_exp(self, monkeypatch):
         run_call = dispatch.run_call

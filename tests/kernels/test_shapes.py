@@ -4,7 +4,7 @@ import clearattn
 import pytest
 import torch
 from clearattn.ops.reference import attention_by_definition
-from harness import DEVICE, assert_close, check, make_qkv, run
+from harness import DEVICE, KERNELS, assert_close, check, make_qkv, run
 
 LAYOUTS = pytest.mark.parametrize("layout", ["HND", "NHD"])
 ON_GPU = DEVICE.type == "cuda"
@@ -127,3 +127,11 @@ def test_offsets_past_32_bits(kernel):
     q = k[:, :, -128:]  # each query matches one of the last keys
     check(kernel, q, k, v, guard_may_act=True)
     check(kernel, *make_qkv(1, 1, 128, 1, 128)[:1], k, v)
+
+
+@pytest.mark.parametrize("size", [40, 128])
+def test_sequences_of_17_to_32_tokens(size):
+    for queries, keys in [(17, 17), (25, 32), (32, 21)]:
+        inputs = make_qkv(2, 2, queries, keys, size, layout="NHD")
+        check(KERNELS["exact"], *inputs, layout="NHD")
+        check(KERNELS["exact"], *inputs, is_causal=True, kv_lens=[keys, 3])
