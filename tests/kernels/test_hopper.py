@@ -156,18 +156,6 @@ class TestOneSweep:
         q[:, :, :300, 0] = 3000
         check([q, k, v])
 
-    @pytest.mark.parametrize("wrapper", ["compiled", "checkpointed"])
-    def test_under(self, wrapper):
-        def checkpointed(*inputs):
-            return checkpoint(clearattn.attention, *inputs, use_reentrant=False)
-
-        attend = torch.compile(clearattn.attention, fullgraph=True) if wrapper == "compiled" else checkpointed
-        inputs = make_qkv(1, 8, 600, 1100, 128)
-        found = gradients(attend, inputs)
-        assert clearattn.report().routes[ROUTE] == 1
-        for ours, wanted in zip(found, gradients(reference_attention, [x.double() for x in inputs]), strict=True):
-            assert head_errors(ours, wanted).max() <= GRADIENT_BOUNDS["auto"]
-
     def test_a_cuda_graph_replays_on_new_values(self):
         inputs = [x.requires_grad_() for x in make_qkv(1, 8, 600, 1100, 128)]
         upstream, graph = random_like(inputs[0]), torch.cuda.CUDAGraph()
@@ -200,3 +188,18 @@ def test_gradients_repeat_when_torch_is_asked_to_be_deterministic():
     inputs = make_qkv(1, 8, 600, 1100, 128)
     first, second = (check_gradients(clearattn.attention, reference_attention, inputs, "auto") for _ in range(2))
     assert all(map(torch.equal, first, second))
+
+
+@pytest.mark.parametrize("wrapper", ["compiled", "checkpointed"])
+def test_one_sweep_under(wrapper):
+    torch.use_deterministic_algorithms(False)  # not `any_order`, whose answer the compiler would restore
+
+    def checkpointed(*inputs):
+        return checkpoint(clearattn.attention, *inputs, use_reentrant=False)
+
+    attend = torch.compile(clearattn.attention, fullgraph=True) if wrapper == "compiled" else checkpointed
+    inputs = make_qkv(1, 8, 600, 1100, 128)
+    found = gradients(attend, inputs)
+    assert clearattn.report().routes[ROUTE] == 1
+    for ours, wanted in zip(found, gradients(reference_attention, [x.double() for x in inputs]), strict=True):
+        assert head_errors(ours, wanted).max() <= GRADIENT_BOUNDS["auto"]
