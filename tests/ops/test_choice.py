@@ -3,19 +3,23 @@
 import pytest
 import torch
 from clearattn.kernels.settings import Gpu
-from clearattn.ops.routing import choose_route
+from clearattn.ops.routing import choose_backward_route, choose_route
 from clearattn.ops.validation import parse_batched
 
 HOPPER, RTX, RADEON = Gpu("sm90", 132, gluon=True), Gpu("sm89", 128), Gpu("gfx1100", 48)
 VIDEO, SMALL_IMAGE = (1, 12, 32760, 32760, 128), (1, 12, 1280, 1280, 160)
 
 
-def chosen(gpu, shape, precision="auto", **options):
+def problem_of(shape, precision="auto", **options):
     batch, heads, queries, keys, size = shape
     q, k = (torch.empty(batch, heads, tokens, size, dtype=torch.bfloat16, device="meta") for tokens in (queries, keys))
     defaults = dict.fromkeys(("attn_mask", "scale", "kv_lens", "q_lens", "window"))
     defaults |= {"is_causal": False, "return_lse": False, "layout": "HND", "precision": precision}
-    config = choose_route(parse_batched(q, k, k, **defaults | options), gpu).config
+    return parse_batched(q, k, k, **defaults | options)
+
+
+def chosen(gpu, *arguments, **options):
+    config = choose_route(problem_of(*arguments, **options), gpu).config
     return "torch" if config.after_torch else "hopper" if config.hopper and config.pv == "exact" else config.pv
 
 
@@ -54,3 +58,23 @@ def test_hopper_stays_in_16_bits_where_quantising_does_not_pay():
     sdxl, wan_cross = (2, 10, 4096, 4096, 64), (1, 40, 32760, 512, 128)
     assert chosen(HOPPER, sdxl) == chosen(HOPPER, wan_cross) == chosen(HOPPER, VIDEO, "exact") == "hopper"
     assert chosen(HOPPER, VIDEO, "exact", scale=-1.0) == chosen(Gpu("sm90", 132), VIDEO, "exact") == "exact"
+
+
+@pytest.mark.parametrize(
+    ("gpu", "options", "one_sweep"),
+    [
+        (HOPPER, {}, True),
+        (HOPPER, {"precision": "fast", "is_causal": True, "kv_lens": [9]}, True),
+        (HOPPER, {"precision": "int8"}, False),
+        (HOPPER, {"precision": "exact"}, False),
+        (HOPPER, {"q_lens": [9]}, False),
+        (HOPPER, {"return_lse": True}, False),
+        (RTX, {}, False),
+    ],
+)
+def test_one_sweep_follows_only_a_16_bit_forward_pass_with_its_log_sum_exp(gpu, options, one_sweep):
+    problem = problem_of(VIDEO, **options)
+    problem = problem._replace(options=problem.options._replace(trains=True))
+    forward = choose_route(problem, gpu).config
+    assert choose_backward_route(problem, gpu, False).config.one_sweep == one_sweep
+    assert (forward.pv == "exact" and forward.with_lse) == one_sweep
