@@ -148,33 +148,11 @@ def store_key_gradients(buffers: Buffers, sizes: Sizes, grads: Gradients, progra
                     rows = schedule_entry(schedule, index, True, C.plan_per_row) * C.row_step + steps
                     dk, dv = add_rows(buffers, sizes, grads, head, rows, keys, dk, dv, True, C)
     dk *= sizes.scale / WEIGHT_UNIT / keys.scale
-    store_keys(
-        grads.dk,
-        grads.dk_strides,
-        sizes,
-        at,
-        share,
-        numbers,
-        tl.arange(0, C.block_d),
-        used,
-        narrow(dk, grads.dk.dtype.element_ty),
-        C.head_size,
-        C,
-    )
+    channels, dk = tl.arange(0, C.block_d), narrow(dk, grads.dk.dtype.element_ty)
+    store_keys(grads.dk, grads.dk_strides, sizes, at, share, numbers, channels, used, dk, C.head_size, C)
     dv *= 1 / WEIGHT_UNIT
-    store_keys(
-        grads.dv,
-        grads.dv_strides,
-        sizes,
-        at,
-        share,
-        numbers,
-        tl.arange(0, C.block_v),
-        used,
-        narrow(dv, grads.dv.dtype.element_ty),
-        C.value_size,
-        C,
-    )
+    channels, dv = tl.arange(0, C.block_v), narrow(dv, grads.dv.dtype.element_ty)
+    store_keys(grads.dv, grads.dv_strides, sizes, at, share, numbers, channels, used, dv, C.value_size, C)
 
 
 @triton.jit

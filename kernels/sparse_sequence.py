@@ -22,8 +22,8 @@ def halving_launch(config: Config, gpu: Gpu, halving: str, programs: int) -> tup
 def ordering_launches(config: Config, planes: int, tokens: int, gpu: Gpu) -> list[tuple[Any, Config, int]]:
     blocks = ceil_div(tokens, config.plan_rows)
     small = Config("bf16", 0, 0, 0, 0, block_m=64, warps=1, stages=1, side=config.side, plan_rows=config.plan_rows)
-    small = replace(small, overlap_launches=config.overlap_launches)
-    small = replace(small, registers=128)  # these wait for memory, so many have to run at once
+    # These wait for memory, so many have to run at once.
+    small = replace(small, registers=128, overlap_launches=config.overlap_launches)
     launches = [(sketch_tokens, config, planes * ceil_div(tokens, config.block_m))]
     for level in range((blocks - 1).bit_length()):
         splits = planes << level

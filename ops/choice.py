@@ -102,8 +102,8 @@ def choose_kernel(
     if settings.suits_hopper_kernel(base, gpu):
         # Over the few tiles that a block mask leaves, INT8 scores do not pay for the passes around them.
         is_16_bit = precision == "exact" or (precision == "auto" and base.block_rows > 1 and "hopper" in usable)
-        kernels = ["exact", *({"hopper"} & {*usable} if is_16_bit else [eight_bit, *usable])]
-        return min(kernels, key=lambda kernel: hopper_time(kernel, base, gpu, heads, queries, keys))
+        others = [kernel for kernel in usable if kernel != "torch"] if is_16_bit else [eight_bit, *usable]
+        return min(["exact", *others], key=lambda kernel: hopper_time(kernel, base, gpu, heads, queries, keys))
     if precision == "exact":
         return "exact"
     # AMD's torch may have no fused kernel.

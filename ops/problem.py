@@ -22,6 +22,10 @@ class Options(NamedTuple):
         """Whether the mask is each query's list of blocks, from `list_selection`."""
         return self.block_rows == 1 and self.block_keys > 1
 
+    @property
+    def keeps_lse(self) -> bool:
+        return self.with_lse or self.trains
+
 
 class Problem(NamedTuple):
     """q, k and v are HND views, and the mask has four axes."""

@@ -206,7 +206,7 @@ def choose_route(problem: Problem, gpu: Gpu, kernel: str = "") -> Route:
 
 def choose_backward_route(problem: Problem, gpu: Gpu, with_bias: bool, one_sweep: bool = False) -> Route:
     """`one_sweep` asks for Hopper's kernel whatever the size."""
-    _, k, _, mask, _, kv_lens, options = problem
+    _, k, _, mask, *_, options = problem
     queries, keys = mean_lengths(problem)
     base, error_limit = base_config(problem), REDO_MARGIN * GRADIENT_BOUNDS[options.precision]
     if one_sweep or suits_one_sweep(problem, base, gpu):
@@ -222,7 +222,7 @@ def choose_backward_route(problem: Problem, gpu: Gpu, with_bias: bool, one_sweep
     busy_tiles = ceil_div(keys, config.block_n)
     if mask is not None and config.selected:
         busy_tiles = max(1, mask.shape[3] - 1) * config.block_keys // config.block_n
-    elif (mask is not None or kv_lens is not None) and keys <= min(LONGEST_PROMPT, queries // 4):
+    elif is_padded(base) and keys <= min(LONGEST_PROMPT, queries // 4):
         busy_tiles = min(busy_tiles, ceil_div(settings.HELD_KEYS, config.block_n))
     shares = count_tile_shares(config, gpu, sizes, sizes.batch * k.shape[1] * busy_tiles, queries)
     return Route(replace(config, shared_tiles=shares > 1), sizes._replace(shares=shares, error_limit=error_limit))

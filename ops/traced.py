@@ -26,8 +26,8 @@ def as_problem(members: tuple[Any, ...]) -> Problem:
 
 def new_lse(problem: Problem) -> torch.Tensor:
     """NaN tells a backward pass that the forward pass left none."""
-    is_kept = problem.options.with_lse or problem.options.trains
-    return problem.q.new_full(problem.q.shape[:3] if is_kept else (0,), torch.nan, dtype=torch.float32)
+    shape = problem.q.shape[:3] if problem.options.keeps_lse else (0,)
+    return problem.q.new_full(shape, torch.nan, dtype=torch.float32)
 
 
 @torch.library.custom_op(OP_NAME, mutates_args=(), schema=f"(str label, {PROBLEM}) -> (Tensor, Tensor)")
@@ -37,7 +37,7 @@ def attention_op(label: str, *members: Any) -> tuple[torch.Tensor, torch.Tensor]
     out, lse = run_call(call, problem, label)
     if isinstance(call, str):  # the compiled graph relies on the strides promised below
         out = out.new_empty_strided(*output_geometry(problem)).copy_(out)
-    if lse is None or not (problem.options.with_lse or problem.options.trains):
+    if lse is None or not problem.options.keeps_lse:
         return out, new_lse(problem)
     return out, lse.contiguous()
 

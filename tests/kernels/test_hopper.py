@@ -86,6 +86,11 @@ def test_hard_inputs(kernel, size, dtype):
         assert_within_bound(run(kernel, *inputs)[0], *inputs)
 
 
+def assert_gradients_within_bound(found, expected):
+    for ours, wanted in zip(found, expected, strict=True):
+        assert head_errors(ours, wanted).max() <= GRADIENT_BOUNDS["auto"]
+
+
 def check(inputs, mask=None, loss_scale=1.0, **options):
     ours, define = (partial(f, attn_mask=mask, **options) for f in (clearattn.attention, reference_attention))
     return check_gradients(ours, define, inputs, "auto", loss_scale, ROUTE)
@@ -165,18 +170,14 @@ class TestOneSweep:
             found = torch.autograd.grad(clearattn.attention(*inputs), inputs, upstream)
         inputs[2].detach().add_(30)
         graph.replay()
-        for ours, wanted in zip(found, gradients(reference_attention, [x.double() for x in inputs]), strict=True):
-            assert head_errors(ours, wanted).max() <= GRADIENT_BOUNDS["auto"]
+        assert_gradients_within_bound(found, gradients(reference_attention, [x.double() for x in inputs]))
 
     def test_an_expanded_gradient(self):
         inputs = [x.requires_grad_() for x in make_qkv(1, 8, 600, 1100, 128)]
         upstream = random_like(inputs[0][:, :1, :1]).expand_as(inputs[0])
         found = torch.autograd.grad(clearattn.attention(*inputs), inputs, upstream)
         assert ROUTE in clearattn.report().routes
-        for ours, wanted in zip(
-            found, torch.autograd.grad(reference_attention(*inputs), inputs, upstream), strict=True
-        ):
-            assert head_errors(ours, wanted).max() <= GRADIENT_BOUNDS["auto"]
+        assert_gradients_within_bound(found, torch.autograd.grad(reference_attention(*inputs), inputs, upstream))
 
     def test_a_forward_pass_that_left_no_log_sum_exp(self, monkeypatch):
         run_call = dispatch.run_call
@@ -201,5 +202,4 @@ def test_one_sweep_under(wrapper):
     inputs = make_qkv(1, 8, 600, 1100, 128)
     found = gradients(attend, inputs)
     assert clearattn.report().routes[ROUTE] == 1
-    for ours, wanted in zip(found, gradients(reference_attention, [x.double() for x in inputs]), strict=True):
-        assert head_errors(ours, wanted).max() <= GRADIENT_BOUNDS["auto"]
+    assert_gradients_within_bound(found, gradients(reference_attention, [x.double() for x in inputs]))

@@ -101,11 +101,10 @@ def verdict(kernel, config, gpu):
             compiled = compile_kernel(kernel, config, target)
     except Exception as error:
         return f"FAILED to compile: {type(error).__name__}: {str(error)[-600:]}"
-    if gpu.arch == "sm90" and adds_to_an_unset_register(compiled.asm["sass"]):
+    sass = compiled.asm["sass"] if gpu.arch == "sm90" else ""
+    if adds_to_an_unset_register(sass):
         return "FAILED: the assembler reads a register that it never set"
-    if "q_desc" in kernel.arg_names and 2 * compiled.asm["sass"].count("WARPGROUP.DEPBAR") > compiled.asm["sass"].count(
-        "GMMA"
-    ):
+    if "q_desc" in kernel.arg_names and 2 * sass.count("WARPGROUP.DEPBAR") > sass.count("GMMA"):
         return "FAILED: the assembler ran out of registers, and waits after every product"
     needs = compiled.metadata
     if (getattr(needs, "tmem_size", 0) or 0) > TENSOR_MEMORY_COLUMNS:
