@@ -135,6 +135,7 @@ class Config:
     block_v: int
     pv: str = "exact"  # "exact" keeps Q.K in 16 bits too; "bf16", "int8" and "fp8" follow an INT8 Q.K
     hopper: bool = False
+    rtx: bool = False
     block_m: int = 64
     block_n: int = 64
     tile_parts: int = 1  # the 16-bit loop takes each tile of keys in this many steps
@@ -228,6 +229,11 @@ class Config:
     def tail_first(self) -> bool:
         """In the 16-bit Hopper loop, a first tile and a partial one both need a maximum: this makes them one."""
         return self.pv == "exact" and self.dtype == "bf16" and not (self.mask or self.banded)
+
+    @property
+    def signed_weights(self) -> bool:
+        """Whether INT8 weights are stored less 128, which V's column sums have to make up for."""
+        return self.pv == "int8" and not self.rtx
 
     @property
     def features(self) -> int:

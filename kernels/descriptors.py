@@ -3,13 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language import NVMMASharedLayout
 
 from .arguments import Buffers, Config, Sizes, Strides
 from .workspace import TORCH_TYPES, scratch_types
-
-__all__ = ["GluonASTSource", "describer", "descriptor_type"]
 
 Geometry = tuple[list[int], list[int]]  # shape and strides
 

@@ -14,7 +14,7 @@ from .exact import Sums, count_visited_keys, finish_rows
 from .heads import Head, row_offset
 from .hopper_basics import ROWS, accumulator_layout, as_operand, as_whole_rows, await_ready, matrix_at, release
 from .hopper_loader import Shared, tile_at
-from .hopper_tiles import add_values_in_turn, clear_hidden_values, mask_tile
+from .hopper_tiles import add_values_in_turn, clear_hidden_values, mask_tile, start_values
 from .hopper_turns import await_turn, pass_turn
 from .masks import Schedule, row_has_keys, scheduled_tile
 from .numerics import LOG2_E
@@ -67,11 +67,6 @@ def start_scores(q: gl.shared_memory_descriptor, k: gl.shared_memory_descriptor,
     else:
         scores = warpgroup_mma(q, k.permute((1, 0)), scores, use_acc=False, is_async=True)
     return scores
-
-
-@gluon.jit
-def start_values(shared: Shared, step: gl.tensor, weights: gl.tensor, values: gl.tensor) -> gl.tensor:
-    return warpgroup_mma(weights, matrix_at(shared.v, step), values, is_async=True)
 
 
 @gluon.jit

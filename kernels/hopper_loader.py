@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from .arguments import Buffers, Sizes
 from .heads import Head, locate_rows
 from .hopper_basics import ROWS, Ring, await_free, copy_in, refill, reinterpret, stage_of, sync_group
-from .masks import Schedule, masked_logits, schedule_tiles, scheduled_tile
+from .masks import Schedule, masked_logits, schedule_tiles, scheduled_piece, scheduled_tile
 from .skipping import weigh_summaries
 
 GROUPS = gl.constexpr(3)
@@ -68,16 +68,6 @@ def as_parts(
 def tile_at(schedule: Schedule, place: gl.tensor, C: gl.constexpr) -> gl.tensor:
     """The tile that is visited in that place, counting the full ones first."""
     return gl.where(place < schedule.partial, schedule.full, place - schedule.partial) if C.tail_first else place
-
-
-@gluon.jit
-def scheduled_piece(schedule: Schedule, index: gl.tensor, part: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    """A part of the `index`-th tile, counting the full ones first. Unless the call is sparse, it is the tile."""
-    if index < schedule.full:
-        piece = scheduled_tile(schedule, index * C.pieces + part, False, C)
-    else:
-        piece = scheduled_tile(schedule, index - schedule.full, True, C) * C.pieces + part
-    return piece
 
 
 @gluon.jit

@@ -22,9 +22,9 @@ from .hopper_tiles import add_values_in_turn, clear_hidden_values, mask_tile
 from .hopper_turns import await_turn, pass_turn
 from .masks import Schedule, scheduled_tile
 from .numerics import LN_2
-from .portable import Sums8, balance_queries, close_rows
-from .quantise import ROTATION, quantise_queries, stack_blocks, unstack_blocks
-from .softmax import LINEAR_EXP2_EXCESS, LOWEST, first_unit, in_operand_order, weigh_linearly, weigh_scores
+from .quantise import ROTATION, balance_queries, quantise_queries, stack_blocks, unstack_blocks
+from .softmax import LINEAR_EXP2_EXCESS, in_operand_order, weigh_linearly, weigh_scores
+from .sums8 import Sums8, close_rows, empty_sums8
 
 
 @gluon.jit
@@ -146,9 +146,7 @@ def attend_in_8_bits(
     value_layout: gl.constexpr = accumulator_layout(C.block_v, 16 if C.pv == "bf16" else 8)
     rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, score_layout))
     gain, removed = quantise_rows(buffers, sizes, shared, at, q_step, GROUP, C)
-    zeros = gl.zeros_like(gain)
-    values = gl.zeros([ROWS, C.block_v], gl.float32, value_layout)
-    sums = Sums8(values, zeros, zeros, zeros + LOWEST, first_unit(zeros, C), gl.to_tensor(0.0), zeros, zeros)
+    sums = empty_sums8(gl.zeros([ROWS, C.block_v], gl.float32, value_layout), gl.zeros_like(gain), C)
     for index in range(schedule.full):
         sums = add_tile(buffers, sizes, shared, at, first_row, schedule, index, step, gain, sums, GROUP, "full", C)
     step += schedule.full
@@ -161,5 +159,5 @@ def attend_in_8_bits(
         removed -= LINEAR_EXP2_EXCESS * LN_2
     out_layout: gl.constexpr = accumulator_layout(C.block_n, 8)
     out = gl.convert_layout(sums.weighted, out_layout, True) * share[:, None]
-    out = close_rows(buffers, sizes, at, rows, out, sums, gain, removed, C)
+    out = close_rows(buffers, sizes, at, rows, out, 0.0, sums, gain, removed, C)
     return gl.convert_layout(out, store_layout(C.block_v))

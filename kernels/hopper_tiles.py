@@ -61,6 +61,11 @@ def mask_tile(
 
 
 @gluon.jit
+def start_values(shared: Shared, step: gl.tensor, weights: gl.tensor, values: gl.tensor) -> gl.tensor:
+    return warpgroup_mma(weights, matrix_at(shared.v, step), values, is_async=True)
+
+
+@gluon.jit
 def add_values_in_turn(
     shared: Shared,
     step: gl.tensor,
@@ -74,7 +79,7 @@ def add_values_in_turn(
         await_turn(GROUP)
     else:
         await_turn_after(total, GROUP)
-    values = warpgroup_mma_wait(0, deps=[warpgroup_mma(weights, matrix_at(shared.v, step), values, is_async=True)])
+    values = warpgroup_mma_wait(0, deps=[start_values(shared, step, weights, values)])
     pass_turn(GROUP)
     release(shared.v, step)
     return values

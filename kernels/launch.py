@@ -114,8 +114,10 @@ def compile_kernel(kernel: Any, config: Config, target: GPUTarget) -> CompiledKe
     names = kernel.arg_names[2:-1]
     types: list[Any] = [*argument_types(config), *(EXTRA_TYPES[name](config) for name in names if name in EXTRA_TYPES)]
     source_type = ASTSource
-    if "q_desc" in names:
-        from .descriptors import GluonASTSource, descriptor_type
+    if kernel.is_gluon():
+        from triton.experimental.gluon._runtime import GluonASTSource
+
+        from .descriptors import descriptor_type
 
         types += [Typed(descriptor_type(name, config)) for name in names if name not in EXTRA_TYPES]
         source_type = GluonASTSource

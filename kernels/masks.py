@@ -276,3 +276,13 @@ def scheduled_tile(schedule: Schedule, index: tl.tensor, PARTIAL: tl.constexpr, 
     else:
         tile = schedule_entry(schedule, index, PARTIAL, C.mask != "" or C.piece > 0)
     return tile
+
+
+@triton.jit
+def scheduled_piece(schedule: Schedule, index: tl.tensor, part: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """A part of the `index`-th tile, counting the full ones first. Unless the call is sparse, it is the tile."""
+    if index < schedule.full:
+        piece = scheduled_tile(schedule, index * C.pieces + part, False, C)
+    else:
+        piece = scheduled_tile(schedule, index - schedule.full, True, C) * C.pieces + part
+    return piece

@@ -1,91 +1,28 @@
-"""The 8-bit forward loop for any GPU, and the closing steps that it shares with the Hopper kernel."""
-
-from typing import NamedTuple
+"""The 8-bit forward loop for any GPU."""
 
 import triton
 import triton.language as tl
 
 from .arguments import Buffers, Sizes
-from .guard import store_risk
-from .heads import Head, load_queries, locate_rows, store_lse, store_output
-from .masks import best_bias, masked_logits, row_has_keys, schedule_tiles, scheduled_tile, score_gain
+from .heads import Head, load_queries, locate_rows, store_output
+from .masks import masked_logits, schedule_tiles, scheduled_tile
 from .numerics import (
-    INF,
-    LN_2,
     ROUNDER,
     ROUNDER_BITS,
     dot16,
     follow_previous_kernel,
-    multiply16,
-    narrow,
-    widen,
 )
 from .quantise import (
-    K_MEAN,
     SINK_TILE,
-    V_MEAN,
-    V_SIZE,
-    balance_pointer,
+    balance_queries,
     quantise_queries,
     rotate_queries,
     stats_pointer,
     tile_pointers,
 )
 from .skipping import weigh_summaries
-from .softmax import LOWEST, first_unit, weigh_scores, weight_operand
-
-
-class Sums8(NamedTuple):
-    """As the 16-bit loop's sums, with `weighted` also in units of the last tile's V scale."""
-
-    weighted: tl.tensor
-    total: tl.tensor
-    noise: tl.tensor  # K's squared scales, summed under the same weights
-    peak: tl.tensor
-    unit: tl.tensor
-    v_step: tl.tensor
-    offset: tl.tensor  # what every channel of `weighted` holds on top of its sum
-    v_noise: tl.tensor  # the square of V's scale times the row's largest weight, summed over tiles
-
-
-@triton.jit
-def close_rows(
-    buffers: Buffers,
-    sizes: Sizes,
-    at: Head,
-    rows: tl.tensor,
-    out: tl.tensor,
-    sums: Sums8,
-    gain: tl.tensor,
-    lse_offset: tl.tensor,
-    C: tl.constexpr,
-) -> tl.tensor:
-    """Store the rows' risk and log-sum-exp, and return the output to store."""
-    has_keys = row_has_keys(buffers, sizes, at, rows, C)
-    if C.can_have_empty_rows:
-        out = tl.where(has_keys[:, None], out, 0.0)
-    energy = tl.sum(out * out, 1) + tl.where(has_keys, 1e-30, 0.0)  # only a head with no keys has none
-    share = tl.where(has_keys, 1 / sums.total, 0.0)
-    sound = ~has_keys | ((sums.total > 2.0**-80) & (sums.total < 2.0**120))
-    if C.dtype == "fp16":
-        sound = sound & (energy <= 65504.0**2)
-    score_step = tl.where(has_keys, gain * gain * (sums.noise * share), 0.0)
-    store_risk(buffers, sizes, at, rows, energy, score_step, tl.where(has_keys, sums.v_noise, 0.0), sound, C)
-    if C.with_lse:
-        if C.additive:
-            lse_offset = score_gain(buffers, sizes, at, rows, lse_offset, C) + best_bias(buffers, sizes, at, rows, C)
-        lse = (tl.log2(sums.total) + sums.unit) * LN_2 + lse_offset
-        store_lse(buffers, sizes, at, rows, tl.where(has_keys, lse, -INF), C)
-    return narrow(out, buffers.out.dtype.element_ty)
-
-
-@triton.jit
-def balance_queries(
-    buffers: Buffers, sizes: Sizes, at: Head, q: tl.tensor, channels: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """Q ready to rotate, and the logit that centring K took from each row."""
-    removed = tl.sum(widen(q) * tl.load(stats_pointer(buffers, sizes, at, K_MEAN) + channels)[None, :], 1) * sizes.scale
-    return multiply16(q, tl.load(balance_pointer(buffers, sizes, at) + channels)[None, :]), removed
+from .softmax import weigh_scores, weight_operand
+from .sums8 import Sums8, average_values, close_rows, count_tile, empty_sums8, with_values
 
 
 @triton.jit
@@ -117,29 +54,22 @@ def add_tile8(
     is_sink = (tl.arange(0, C.block_n) == 0) & (tile == sink_tile) if C.pv == "int8" else None
     zero: tl.constexpr = 0 if PARTIAL else ROUNDER
     weights, peak, unit, carry = weigh_scores(scores, zero, gain, sums.peak, sums.unit, C.pv, is_sink)
-    weight = tl.sum(weights, 1)
+    v_step = sums.v_step if C.pv == "bf16" else tl.load(buffers.tile_scales + 2 * slot + 1)
+    sums, v_carry = count_tile(sums, tl.sum(weights, 1), peak, unit, carry, k_step, v_step, C)
     operand = weight_operand(weights, C.pv)
-    v_step = sums.v_step
-    offset = sums.offset
-    v_noise = sums.v_noise
     if C.pv == "bf16":
         values = dot16(operand, tl.load(tile_pointers(buffers.v_tiles, slot, C.block_n, C.block_v)), sums.weighted)
     else:
-        v_step = tl.load(buffers.tile_scales + 2 * slot + 1)
         v = tl.trans(tl.load(tile_pointers(buffers.v_tiles, slot, C.block_v, C.block_n)))
-        v_carry = carry * (sums.v_step / v_step)
         if C.pv == "int8":
             seed = tl.load(buffers.v_sums + slot.to(tl.int64) * C.block_v + tl.arange(0, C.block_v))
             seed = tl.broadcast_to(seed[None, :], (C.block_m, C.block_v))
             product = tl.dot(operand, v, seed, out_dtype=tl.int32).to(tl.float32, bitcast=True)
-            values = tl.fma(sums.weighted, v_carry[:, None], product)
-            offset = tl.fma(offset, v_carry, ROUNDER)
-            v_noise = v_noise * carry * carry + v_step * v_step
         else:
             # Each tile starts from zero: Hopper's FP8 accumulator is too narrow to carry a long sum.
-            values = tl.fma(sums.weighted, v_carry[:, None], tl.dot(operand, v))
-    noise = sums.noise * carry + weight * (k_step * k_step)
-    return Sums8(values, sums.total * carry + weight, noise, peak, unit, v_step, offset, v_noise)
+            product = tl.dot(operand, v)
+        values = tl.fma(sums.weighted, v_carry[:, None], product)
+    return with_values(sums, values)
 
 
 @triton.jit
@@ -151,9 +81,7 @@ def portable_attention(buffers: Buffers, sizes: Sizes, layer: tl.int32, C: tl.co
     q, removed = balance_queries(buffers, sizes, at, q, tl.arange(0, C.block_d))
     q, gain = quantise_queries(rotate_queries(q), sizes.scale)
 
-    zeros = tl.zeros([C.block_m], tl.float32)
-    values = tl.zeros([C.block_m, C.block_v], tl.float32)
-    sums = Sums8(values, zeros, zeros, zeros + LOWEST, first_unit(zeros, C), tl.zeros([], tl.float32), zeros, zeros)
+    sums = empty_sums8(tl.zeros([C.block_m, C.block_v], tl.float32), tl.zeros([C.block_m], tl.float32), C)
     schedule = schedule_tiles(buffers, sizes, at, first_row, C.block_m, C)
     sink_tile = tl.load(stats_pointer(buffers, sizes, at, SINK_TILE)).to(tl.int32) if C.pv == "int8" else -1
     mask_rows = first_row if C.piece > 0 else rows[:, None]
@@ -166,16 +94,6 @@ def portable_attention(buffers: Buffers, sizes: Sizes, layer: tl.int32, C: tl.co
         sums = add_tile8(buffers, sizes, at, mask_rows, tile, q, gain, sink_tile, sums, True, C)
 
     channels = tl.arange(0, C.block_v)
-    share = 1 / sums.total
-    out = sums.weighted - sums.offset[:, None] if C.pv == "int8" else sums.weighted
-    out *= (share if C.pv == "bf16" else share * sums.v_step)[:, None]
-    v_noise = sums.v_noise
-    if C.pv == "int8":
-        v_size = tl.load(stats_pointer(buffers, sizes, at, V_SIZE) + channels)
-        out = out * v_size[None, :] + tl.load(stats_pointer(buffers, sizes, at, V_MEAN) + channels)[None, :]
-        # Per tile and channel, in squared steps: one key's rounding at full weight, and every weight's rounding.
-        v_noise *= share * share * (tl.sum(v_size * v_size, 0) * ((255 * 255 + C.block_n * 32 * 32) / 12))
-    sums = Sums8(sums.weighted, sums.total, sums.noise, sums.peak, sums.unit, sums.v_step, sums.offset, v_noise)
-    store_output(
-        buffers, sizes, at, rows, channels, close_rows(buffers, sizes, at, rows, out, sums, gain, removed, C), C
-    )
+    out, v_risk = average_values(buffers, sizes, at, channels, sums, C)
+    out = close_rows(buffers, sizes, at, rows, out, v_risk, sums, gain, removed, C)
+    store_output(buffers, sizes, at, rows, channels, out, C)

@@ -128,5 +128,5 @@ def prepare_tiles(buffers: Buffers, sizes: Sizes, layer: tl.int32, C: tl.constex
         quantise_keys(buffers, sizes, at, first_tile, C)
     else:
         quantise_values(buffers, sizes, at, first_tile, C)
-        if C.pv == "int8":
+        if C.signed_weights:
             sum_value_codes(buffers, sizes, at, first_tile, C)

@@ -11,7 +11,7 @@ import triton.language as tl
 from . import constants
 from .arguments import Buffers, Sizes
 from .heads import Head, kv_number
-from .numerics import LOG2_E, dot16, largest_size, narrow
+from .numerics import LOG2_E, dot16, largest_size, multiply16, narrow, widen
 from .softmax import in_operand_order
 
 ROTATION = tl.constexpr(32)  # channels turned together; turning all 128 measured no better on real heads
@@ -35,6 +35,15 @@ def stats_pointer(buffers: Buffers, sizes: Sizes, at: Head, FIELD: tl.constexpr)
 def balance_pointer(buffers: Buffers, sizes: Sizes, at: Head) -> tl.tensor:
     """The factors are kept in the inputs' 16 bits, so that one instruction scales two channels of Q."""
     return stats_pointer(buffers, sizes, at, BALANCE).to(buffers.q.dtype)
+
+
+@triton.jit
+def balance_queries(
+    buffers: Buffers, sizes: Sizes, at: Head, q: tl.tensor, channels: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Q ready to rotate, and the logit that centring K took from each row."""
+    removed = tl.sum(widen(q) * tl.load(stats_pointer(buffers, sizes, at, K_MEAN) + channels)[None, :], 1) * sizes.scale
+    return multiply16(q, tl.load(balance_pointer(buffers, sizes, at) + channels)[None, :]), removed
 
 
 @triton.jit

@@ -101,6 +101,10 @@ def list_launches(config: Config, sizes: Sizes, gpu: Gpu) -> list[Launch]:
         from .hopper import hopper_attention
 
         main = (hopper_attention, config, gpu.processors)
+    if config.rtx:
+        from .rtx import rtx_attention
+
+        main = (rtx_attention, config, blocks)
     if config.pv == "exact":
         repair = repair_hopper_rows, settings.rescue_settings(config, gpu), heads * sizes.shares
         return [*mask_launches(config, sizes), main, *[repair] * config.hopper]

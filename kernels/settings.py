@@ -23,7 +23,7 @@ class Gpu:
 
     arch: str  # "sm89", "gfx1100" and so on
     processors: int
-    gluon: bool = False  # whether the Hopper kernel may be used
+    gluon: str = ""  # the Gluon kernels that may be used: "Hopper", "RTX" or none
 
     @property
     def is_amd(self) -> bool:
@@ -52,6 +52,10 @@ class Gpu:
         return self.capability in (80, 90, 100, 103)
 
     @property
+    def overlaps_launches(self) -> bool:
+        return self.capability == 90
+
+    @property
     def has_fast_cudnn(self) -> bool:
         """From Hopper on, cuDNN's attention is torch's fastest, and faster than our portable kernels."""
         return self.is_datacentre and self.capability >= 90
@@ -67,7 +71,12 @@ def is_short(queries: int, keys: int) -> bool:
 
 def suits_hopper_kernel(base: Config, gpu: Gpu) -> bool:
     fits_mask = not base.mask_has_rows or (base.block_rows % 128 == 0 and base.block_keys % 128 == 0)
-    return gpu.gluon and base.aligned and max(base.block_d, base.block_v) <= 128 and fits_mask
+    return gpu.gluon == "Hopper" and base.aligned and max(base.block_d, base.block_v) <= 128 and fits_mask
+
+
+def suits_rtx_kernel(base: Config, gpu: Gpu) -> bool:
+    fits_mask = not base.mask_has_rows or (base.block_rows % 128 == 0 and base.block_keys % 64 == 0)
+    return gpu.gluon == "RTX" and base.pv == "int8" and max(base.block_d, base.block_v) <= 128 and fits_mask
 
 
 def tile_side(block: int) -> int:
@@ -131,7 +140,7 @@ def few_keys_settings(base: Config, gpu: Gpu, keys: int) -> Config:
 
 def repair_settings(base: Config, gpu: Gpu) -> Config:
     block_n = 64 if max(base.block_d, base.block_v) <= 128 else 32
-    return replace(tiled(base, gpu, 64, block_n, 4, 1), after_torch=True, overlap_launches=gpu.capability == 90)
+    return replace(tiled(base, gpu, 64, block_n, 4, 1), after_torch=True, overlap_launches=gpu.overlaps_launches)
 
 
 def with_equal_widths(base: Config) -> Config:
@@ -159,9 +168,13 @@ def quantised_settings(base: Config, gpu: Gpu, pv: str, q_is_plain: bool, v_is_p
     """A plain tensor can be copied in whole tiles from where it lies: it is not broadcast."""
     width = max(base.block_d, base.block_v)
     base = replace(base, pv=pv, block_d=max(base.block_d, 32), block_v=max(base.block_v, 32))
-    base = replace(base, overlap_launches=gpu.capability == 90)
+    base = replace(base, overlap_launches=gpu.overlaps_launches)
     if suits_hopper_kernel(base, gpu) and q_is_plain:
         return hopper_settings(base, v_in_place=pv == "bf16" and base.dtype == "bf16" and v_is_plain)
+    if suits_rtx_kernel(base, gpu):
+        # Narrow heads leave room for a third program on each processor.
+        registers = 168 if max(base.head_size, base.value_size) <= 48 else None
+        return replace(tiled(base, gpu, 128, 64, 4, 2), rtx=True, registers=registers)
     if width > 128:
         block_m, block_n, warps, stages = 64, 32, 4, 2
     elif gpu.capability == 90:
@@ -185,13 +198,14 @@ def sparse_settings(base: Config, gpu: Gpu, pv: str, q_is_plain: bool) -> Config
 
 def side_settings(main: Config, **changes: Any) -> Config:
     """For a kernel beside the 8-bit one: without what only that one reads, so that it compiles for fewer cases."""
-    return replace(main, **{"hopper": False, "block_m": 64, "warps": 4, "registers": None, **changes})
+    return replace(main, **{"hopper": False, "rtx": False, "block_m": 64, "warps": 4, "registers": None, **changes})
 
 
 def prepare_settings(main: Config, gpu: Gpu) -> Config:
     warps = 8 if main.block_n * max(main.block_d, main.block_v) > 64 * 128 else 4
     stages = 1 if gpu.is_amd else 3 if main.hopper else 2
-    return side_settings(main, warps=warps, stages=stages, registers=128, with_lse=False, negative_scale=False, **DENSE)
+    config = side_settings(main, warps=warps, stages=stages, registers=128, rtx=main.rtx, **DENSE)
+    return replace(config, with_lse=False, negative_scale=False)
 
 
 def rescue_settings(main: Config, gpu: Gpu) -> Config:

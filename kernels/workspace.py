@@ -79,7 +79,7 @@ def scratch_counts(config: Config, sizes: Sizes) -> dict[str, int]:
         counts |= {
             "k_tiles": slots * config.block_n * config.block_d,
             "v_tiles": 0 if config.v_in_place else slots * config.block_n * config.block_v,
-            "v_sums": slots * config.block_v if config.pv == "int8" else 0,
+            "v_sums": slots * config.block_v if config.signed_weights else 0,
             "tile_scales": 2 * slots,
             "channel_stats": heads // sizes.group * STATS_FIELDS * STATS_WIDTH,
             "probe_out": heads * sizes.shares * PROBE_ROWS * config.block_v,

@@ -34,6 +34,9 @@ class Family(NamedTuple):
         hopper_16 = config.one_sweep or (config.hopper and config.pv == "exact")
         return cls(config.pv, config.selected > 0, config.row_step > 0, config.piece > 0, config.regrouped, hopper_16)
 
+    def runs_gluon(self, gpu: Gpu) -> bool:
+        return self.pv == "int8" if gpu.gluon == "RTX" else gpu.gluon != "" and (self.pv != "exact" or self.hopper_16)
+
     @property
     def name(self) -> str:
         return "backward" if self.backward else "sparse" if self.sparse else "16-bit" if self.pv == "exact" else "8-bit"
@@ -71,7 +74,7 @@ def backward_is_right(
     problem = problem._replace(options=problem.options._replace(precision="auto"))  # the kernels that most calls get
     (out, lse), d_out = results, problem.v.flip(2)
     (expected,) = torch.autograd.grad(out, inputs, d_out.cpu().double())
-    call = BackwardCall(problem, choose_backward_route(problem, gpu, False, family.hopper_16 and gpu.gluon), gpu)
+    call = BackwardCall(problem, choose_backward_route(problem, gpu, False, family.runs_gluon(gpu)), gpu)
     gradients = torch.cat(
         call.compute(problem, out.detach().to(d_out), lse.detach().to(d_out.device, torch.float32), d_out, None)[:3]
     )

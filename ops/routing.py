@@ -49,7 +49,8 @@ class Route(NamedTuple):
         prefix = "sparse " if self.config.piece else ""
         if self.config.pv == "exact":
             return prefix + ("exact (16-bit; Hopper kernel)" if self.config.hopper else "exact (16-bit)")
-        return f"{prefix}{ARITHMETIC_NAMES[self.config.pv]}; {'Hopper' if self.config.hopper else 'portable'} kernel)"
+        kernel = "Hopper" if self.config.hopper else "RTX" if self.config.rtx else "portable"
+        return f"{prefix}{ARITHMETIC_NAMES[self.config.pv]}; {kernel} kernel)"
 
 
 def strides_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> Strides:

@@ -70,7 +70,7 @@ def choose_sparse_route(problem: Problem, gpu: Gpu, regroup: bool) -> Route:
     precision = problem.options.precision
     base = replace(base_config(copied_problem(problem, CHOICE_KEYS, regroup)), regrouped=regroup)
     pv = "exact" if precision == "exact" else eight_bit_arithmetic(precision, gpu)
-    if pv == "fp8" and precision == "fast" and gpu.gluon:
+    if pv == "fp8" and precision == "fast" and gpu.gluon == "Hopper":
         pv = "bf16"  # the Hopper kernel joins pieces only of 16-bit values, and is the faster all the same
     if precision in ("auto", "fast") and max(base.block_d, base.block_v) > 128:
         pv = "exact"
@@ -92,7 +92,7 @@ def planning_route(problem: Problem, route: Route, gpu: Gpu) -> Route:
         planning=("together" if shares_order(problem) else "apart") if route.config.regrouped else "in order",
         has_kv_lens=True,
         negative_scale=False,
-        overlap_launches=gpu.capability == 90,
+        overlap_launches=gpu.overlaps_launches,
         **{name: getattr(route.config, name) for name in ("plan_rows", "piece", "regrouped")},
     )
     return Route(config, measure_sizes(unmasked, config, gpu)._replace(summaries=route.sizes.summaries))

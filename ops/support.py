@@ -41,6 +41,11 @@ def triton_fix() -> str:
     return f'run: "{sys.executable}" -m pip install "{wanted}"'
 
 
+def gluon_kernels(arch: str) -> str:
+    gpu = Gpu(arch, 0)
+    return "Hopper" if arch == "sm90" else "" if gpu.is_amd or gpu.is_datacentre else "RTX"
+
+
 @cache
 def find_gpu(device: torch.device) -> Gpu | str:
     """The GPU whose settings `device` follows, or why the kernels cannot run there."""
@@ -61,19 +66,22 @@ def find_gpu(device: torch.device) -> Gpu | str:
     else:
         card = torch.cuda.get_device_properties(device)
         arch = card.gcnArchName.split(":")[0] if torch.version.hip else f"sm{card.major}{card.minor}"
-        gpu = Gpu(arch, card.multi_processor_count, gluon=arch == "sm90")
+        gpu = Gpu(arch, card.multi_processor_count, gluon_kernels(arch))
         if not (arch.startswith(("gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")) or gpu.capability >= 80):
             return f"{card.name} ({arch}) is too old; the kernels need an RTX 30, RDNA3 or later GPU"
     imitated = os.environ.get("CLEARATTN_TARGET", "").strip().lower()
-    return Gpu(imitated, gpu.processors) if imitated else gpu
+    if not imitated:
+        return gpu
+    # Any GPU with a Gluon kernel can run the RTX one.
+    return Gpu(imitated, gpu.processors, "RTX" if gpu.gluon and gluon_kernels(imitated) == "RTX" else "")
 
 
 def check_family(device: torch.device, gpu: Gpu, family: Family, dtype: torch.dtype, head_size: int) -> Gpu | str:
     device_tally(device)
     fault = first_use_fault(device, gpu, family, dtype, head_size)
-    if fault and gpu.gluon and (family.pv != "exact" or family.hopper_16):
-        logger.warning("ClearAttention is using its portable kernel, as the Hopper one %s", fault)
-        gpu = replace(gpu, gluon=False)
+    if fault and family.runs_gluon(gpu):
+        logger.warning("ClearAttention is using its portable kernel, as the %s one %s", gpu.gluon, fault)
+        gpu = replace(gpu, gluon="")
         fault = first_use_fault(device, gpu, family, dtype, head_size)
     if fault:
         windows = ", with the Visual C++ runtime and, in a portable Python, its `include` and `libs` folders"
@@ -119,6 +127,6 @@ def describe_device(device: torch.device) -> str:
         if isinstance(checked, str):
             lines.append(f"{precision}: {checked}")
         else:
-            lines.append(f"{precision}: {ARITHMETIC_NAMES[pv]}; {'Hopper' if checked.gluon else 'portable'} kernel)")
+            lines.append(f"{precision}: {ARITHMETIC_NAMES[pv]}; {checked.gluon or 'portable'} kernel)")
     place = "Triton's interpreter, with the settings of " if device.type == "cpu" else ""
     return f"{place}{gpu.arch}. On long sequences, {'; '.join(lines)}. Short ones run in 16 bits."

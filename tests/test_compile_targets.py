@@ -67,6 +67,15 @@ def test_the_hopper_kernel_compiles_with_its_features(compile_for, features):
     assert compile_for("sm90", features, "--only", "hopper_attention") == {"hopper_attention"}
 
 
+@pytest.mark.parametrize(("arch", "size"), [("sm86", "128"), ("sm89", "64"), ("sm120", "128"), ("sm120", "40")])
+def test_the_rtx_kernel_compiles_without_spills_in_its_loop(compile_for, arch, size):
+    assert compile_for(arch, "plain", "--only", "rtx_attention", "--head-sizes", size) == {"rtx_attention"}
+
+
+def test_the_portable_kernel_that_stands_in_for_it_fits(compile_for):
+    assert compile_for("sm86", "plain", "--no-gluon", "--only", "portable_attention", "--head-sizes", "128")
+
+
 def test_the_backward_pass_in_one_sweep_compiles(compile_for):
     kernels = {"open_rows", "hopper_gradients", "close_rows", "redo_query_gradients", "redo_key_gradients"}
     assert compile_for("sm90", "training", "--only", "|".join(kernels), "--head-sizes", "128") == kernels

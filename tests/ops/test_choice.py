@@ -6,7 +6,7 @@ from clearattn.kernels.settings import Gpu
 from clearattn.ops.routing import choose_backward_route, choose_route
 from clearattn.ops.validation import parse_batched
 
-HOPPER, RTX, RADEON = Gpu("sm90", 132, gluon=True), Gpu("sm89", 128), Gpu("gfx1100", 48)
+HOPPER, RTX, RADEON = Gpu("sm90", 132, "Hopper"), Gpu("sm89", 128, "RTX"), Gpu("gfx1100", 48)
 VIDEO, SMALL_IMAGE = (1, 12, 32760, 32760, 128), (1, 12, 1280, 1280, 160)
 
 
@@ -29,6 +29,16 @@ def chosen(gpu, *arguments, **options):
 def test_long_sequences_are_quantised_and_short_ones_are_not(gpu, auto, fast):
     assert (chosen(gpu, VIDEO), chosen(gpu, VIDEO, "fast")) == (auto, fast)
     assert chosen(gpu, (512, 20, 12, 12, 128), "fast") == chosen(gpu, (2, 20, 1024, 77, 64), "fast") == "exact"
+
+
+def test_rtx_cards_leave_their_own_kernel_only_for_what_it_cannot_serve():
+    def is_rtx(gpu, shape=VIDEO, *precision, **options):
+        return choose_route(problem_of(shape, *precision, **options), gpu).config.rtx
+
+    keys = torch.empty(32760, dtype=torch.bool, device="meta")
+    assert is_rtx(RTX) and is_rtx(RTX, attn_mask=keys) and is_rtx(RTX, is_causal=True)
+    assert not is_rtx(RTX, attn_mask=keys.new_empty(32760, 32760))
+    assert not (is_rtx(RTX, SMALL_IMAGE, "int8") or is_rtx(RTX, VIDEO, "fp8") or is_rtx(Gpu("sm89", 128)))
 
 
 @pytest.mark.parametrize("gpu", [HOPPER, RTX])

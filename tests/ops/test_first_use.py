@@ -125,17 +125,15 @@ def test_broken_8_bit_kernels_leave_the_16_bit_one_in_use(break_kernels, caplog)
 
 
 @pytest.mark.parametrize("fault", [does_not_compile, writes_wrong_numbers])
-def test_a_broken_hopper_kernel_selects_the_portable_one(break_kernels, fault, monkeypatch, caplog):
-    if DEVICE.type == "cpu":
-        # Not sm90, whose overlapped launches the interpreter cannot run.
-        for module in (support, dispatch):
-            monkeypatch.setattr(module, "find_gpu", lambda device: Gpu("sm80", 2, gluon=True))
-    elif torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
-    attempts = break_kernels(lambda config: config.hopper, fault)
+# Not sm90, whose overlapped launches the interpreter cannot run.
+@pytest.mark.parametrize("gpu", [Gpu("sm80", 2, "Hopper"), Gpu("sm86", 2, "RTX")], ids=lambda gpu: gpu.gluon)
+def test_a_broken_gluon_kernel_selects_the_portable_one(break_kernels, gpu, fault, monkeypatch, caplog):
+    for module in (support, dispatch):
+        monkeypatch.setattr(module, "find_gpu", lambda device: gpu)
+    attempts = break_kernels(lambda config: config.hopper or config.rtx, fault)
     (route,) = attend("int8").routes
     assert attempts and route.startswith("int8") and "portable" in route
-    assert FAULTS[fault] in caplog.text
+    assert f"as the {gpu.gluon} one" in caplog.text and FAULTS[fault] in caplog.text
 
 
 @pytest.mark.parametrize("fault", [does_not_compile, writes_wrong_numbers])

@@ -2,21 +2,25 @@
 
 Problems of many sizes go through the real routing, and each distinct launch setting is compiled once, for the widest
 head that gets it. The exit status is 1 if one fails to compile, is miscompiled in a known way, or needs more shared
-memory than the GPU has.
+memory than the GPU has; and if the RTX kernel spills in its main loop.
 """
 
 import argparse
 import re
+import subprocess
 import sys
+import tempfile
 from itertools import product
 
 import torch
+import triton
 from clearattn.kernels.launch import compile_kernel, sound_assembler
 from clearattn.kernels.sequence import list_launches
-from clearattn.kernels.settings import Gpu
+from clearattn.kernels.settings import KIB, Gpu
 from clearattn.ops.precision import PRECISIONS
 from clearattn.ops.routing import choose_backward_route, choose_route
 from clearattn.ops.sparse_call import choose_sparse_route, planning_route
+from clearattn.ops.support import gluon_kernels
 from clearattn.ops.validation import parse_batched, parse_packed
 from triton.backends.compiler import GPUTarget
 
@@ -94,6 +98,17 @@ def adds_to_an_unset_register(sass):
     )
 
 
+def main_loop(cubin):
+    """The first loop that has products, which is the one over full tiles. Triton's own listing garbles sm120's."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        sass = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True)
+    jumps = re.finditer(r"BRA.*? 0x(\w+)", sass)
+    loops = (sass[sass.index(f"/*{int(jump[1], 16):04x}*/") : jump.start()] for jump in jumps)
+    return next(loop for loop in loops if "IMMA" in loop)
+
+
 def verdict(kernel, config, gpu):
     target = GPUTarget("hip", gpu.arch, 32) if gpu.is_amd else GPUTarget("cuda", gpu.capability, 32)
     try:
@@ -107,6 +122,11 @@ def verdict(kernel, config, gpu):
     if "q_desc" in kernel.arg_names and 2 * sass.count("WARPGROUP.DEPBAR") > sass.count("GMMA"):
         return "FAILED: the assembler ran out of registers, and waits after every product"
     needs = compiled.metadata
+    if kernel.__name__ == "rtx_attention":
+        if 2 * needs.shared + KIB > gpu.shared_memory:  # the driver takes 1 KiB for each program
+            return f"FAILED: two programs of {needs.shared} bytes cannot share a processor"
+        if not (config.mask or config.piece) and "STL" in main_loop(compiled.asm["cubin"]):
+            return "FAILED: the main loop spills"
     if (getattr(needs, "tmem_size", 0) or 0) > TENSOR_MEMORY_COLUMNS:
         return f"FAILED with {needs.tmem_size} of {TENSOR_MEMORY_COLUMNS} columns of tensor memory"
     fits = needs.shared <= gpu.shared_memory
@@ -121,8 +141,9 @@ def main():
         "--only", default="", help="compile only the settings whose description starts like this pattern"
     )
     parser.add_argument("--head-sizes", type=int, nargs="+", default=HEAD_SIZES)
+    parser.add_argument("--no-gluon", action="store_true", help="as when the Gluon kernels have failed their trial")
     args = parser.parse_args()
-    gpu = Gpu(args.arch, processors=128, gluon=args.arch == "sm90")
+    gpu = Gpu(args.arch, processors=128, gluon="" if args.no_gluon else gluon_kernels(args.arch))
     failed = False
     for setting, (kernel, config, features) in distinct_launches(gpu, args.features, args.head_sizes).items():
         if re.match(args.only, setting):
