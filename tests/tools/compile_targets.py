@@ -98,12 +98,16 @@ def adds_to_an_unset_register(sass):
     )
 
 
-def main_loop(cubin):
-    """The first loop that has products, which is the one over full tiles. Triton's own listing garbles sm120's."""
+def disassemble(compiled):
+    """Triton's own listing ends after 4,096 instructions."""
     with tempfile.NamedTemporaryFile() as file:
-        file.write(cubin)
+        file.write(compiled.asm["cubin"])
         file.flush()
-        sass = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True)
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True)
+
+
+def main_loop(sass):
+    """The first loop that has products, which is the one over full tiles."""
     jumps = re.finditer(r"BRA.*? 0x(\w+)", sass)
     loops = (sass[sass.index(f"/*{int(jump[1], 16):04x}*/") : jump.start()] for jump in jumps)
     return next(loop for loop in loops if "IMMA" in loop)
@@ -116,8 +120,8 @@ def verdict(kernel, config, gpu):
             compiled = compile_kernel(kernel, config, target)
     except Exception as error:
         return f"FAILED to compile: {type(error).__name__}: {str(error)[-600:]}"
-    sass = compiled.asm["sass"] if gpu.arch == "sm90" else ""
-    if adds_to_an_unset_register(sass):
+    sass = disassemble(compiled) if gpu.arch == "sm90" or config.rtx else ""
+    if gpu.arch == "sm90" and adds_to_an_unset_register(sass):
         return "FAILED: the assembler reads a register that it never set"
     if "q_desc" in kernel.arg_names and 2 * sass.count("WARPGROUP.DEPBAR") > sass.count("GMMA"):
         return "FAILED: the assembler ran out of registers, and waits after every product"
@@ -125,7 +129,7 @@ def verdict(kernel, config, gpu):
     if kernel.__name__ == "rtx_attention":
         if 2 * needs.shared + KIB > gpu.shared_memory:  # the driver takes 1 KiB for each program
             return f"FAILED: two programs of {needs.shared} bytes cannot share a processor"
-        if not (config.mask or config.piece) and "STL" in main_loop(compiled.asm["cubin"]):
+        if not (config.mask or config.piece) and "STL" in main_loop(sass):
             return "FAILED: the main loop spills"
     if (getattr(needs, "tmem_size", 0) or 0) > TENSOR_MEMORY_COLUMNS:
         return f"FAILED with {needs.tmem_size} of {TENSOR_MEMORY_COLUMNS} columns of tensor memory"
