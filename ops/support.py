@@ -21,7 +21,7 @@ TRITON_FOR_TORCH = {(2, 10): 6, (2, 11): 6, (2, 12): 7, (2, 13): 7, (2, 14): 8, 
 # The interpreter follows an RTX 40 card's settings, cut down to a few processors.
 INTERPRETER_GPU = Gpu("sm89", processors=2)
 
-_checked_gpus: dict[tuple[torch.device, Gpu, Family], Gpu | str] = {}
+_checked_gpus: dict[tuple[torch.device, Gpu, Family, bool], Gpu | str] = {}
 
 
 def release(version: str) -> tuple[int, int]:
@@ -95,7 +95,7 @@ def checked_gpu(device: torch.device, family: Family, dtype: torch.dtype, head_s
     gpu = find_gpu(device)
     if isinstance(gpu, str) or device.type == "cpu":
         return gpu
-    key = device, gpu, family
+    key = device, gpu, family, family.runs_gluon(gpu) and head_size > 128  # such a trial gets the portable kernel
     if key not in _checked_gpus:
         if torch.cuda.is_current_stream_capturing():
             return "the first call came while a CUDA graph was being captured; run one call before capturing"

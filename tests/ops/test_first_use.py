@@ -131,6 +131,7 @@ def test_a_broken_gluon_kernel_selects_the_portable_one(break_kernels, gpu, faul
     for module in (support, dispatch):
         monkeypatch.setattr(module, "find_gpu", lambda device: gpu)
     attempts = break_kernels(lambda config: config.hopper or config.rtx, fault)
+    clearattn.attention(*make_qkv(1, 1, 9, 9, 160), precision="int8")  # too wide to vouch for the Gluon kernel
     (route,) = attend("int8").routes
     assert attempts and route.startswith("int8") and "portable" in route
     assert f"as the {gpu.gluon} one" in caplog.text and FAULTS[fault] in caplog.text
