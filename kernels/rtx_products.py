@@ -46,14 +46,9 @@ def pack_weights(weights: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def split_steps(words: gl.tensor) -> tuple[gl.tensor, ...]:
-    """[rows, 2 * steps, 4] words as one such tensor for each step."""
-    if words.shape[1] == 2:
-        steps = (words,)
-    else:
-        early, late = words.reshape(words.shape[0], 2, words.shape[1] // 2, 4).permute(0, 2, 3, 1).split()
-        steps = split_steps(early) + split_steps(late)
-    return steps
+def split_steps(words: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The [rows, 4, 4] words of a tile's 64 keys, as [rows, 2, 4] for each of its two steps."""
+    return words.reshape(words.shape[0], 2, 2, 4).permute(0, 2, 3, 1).split()
 
 
 @gluon.jit
@@ -78,10 +73,10 @@ def add_values(
     """`values * carry`, plus the product and `ROUNDER`. `v_tile` has a row of words for each channel."""
     CHANNELS: gl.constexpr = v_tile.shape[0]
     v = v_tile.permute((1, 0)).load(gl.DotOperandLayout(1, PRODUCT, 1)).permute(1, 0)
-    v_steps = split_steps(v.reshape(CHANNELS, v_tile.shape[1] // 4, 4))
+    v_steps = split_steps(v.reshape(CHANNELS, 4, 4))
     weight_steps = split_steps(weights)
     sums = gl.full([weights.shape[0], CHANNELS], ROUNDER_BITS, gl.int32, PRODUCT)
-    for step in gl.static_range(weights.shape[1] // 2):
+    for step in gl.static_range(2):
         sums = multiply_step(weight_steps[step], v_steps[step], sums)
     terms = [values, carry, sums.to(gl.float32, bitcast=True)]
     return gl.inline_asm_elementwise(MULTIPLY_ADD, "=f,f,f,f", terms, gl.float32, True, 1)
