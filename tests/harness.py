@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import clearattn
 import torch
+from clearattn.ops import dispatch, support
 from clearattn.ops.precision import ERROR_BOUNDS, GRADIENT_BOUNDS
 from clearattn.ops.reference import attention_by_definition, head_errors
 
@@ -29,6 +30,12 @@ KERNELS = {
 }
 if IS_HOPPER:
     KERNELS["hopper16"] = Kernel("exact", "", "exact")  # at any size, wherever it can serve
+
+
+def forget_gpu():
+    """Make the next call find its GPU and choose its kernels anew."""
+    support.find_gpu.cache_clear()
+    dispatch.remembered_calls.clear()
 
 
 def surrounded_by_nan(x, layout="HND"):

@@ -2,24 +2,21 @@ import numpy
 import pytest
 import torch
 from clearattn.ops import choice, dispatch, routing, support
-from harness import DEVICE, KERNELS
+from clearattn.ops.problem import span
+from harness import DEVICE, KERNELS, forget_gpu
 
 
 @pytest.fixture
 def imitate(monkeypatch):
     """Make the launch settings follow another GPU's until the test ends."""
 
-    def forget():
-        support.find_gpu.cache_clear()
-        dispatch.remembered_calls.clear()
-
     def set_target(target):
         monkeypatch.setenv("CLEARATTN_TARGET", target)
         monkeypatch.setenv("DISABLE_MMA_V3", "1")  # or Hopper would run its own tensor instructions
-        forget()
+        forget_gpu()
 
     yield set_target
-    forget()
+    forget_gpu()
 
 
 def prefer_hopper(*arguments):
@@ -66,8 +63,7 @@ def checked_addresses(monkeypatch):
         spans.clear()
         grads = arguments[2] if isinstance(arguments[2], tuple) else ()
         for buffer in filter(torch.numel, filter(torch.is_tensor, (*arguments[0], *grads))):
-            last = sum((size - 1) * stride for size, stride in zip(buffer.shape, buffer.stride(), strict=True))
-            spans.append((buffer.data_ptr(), buffer.data_ptr() + last * buffer.element_size()))
+            spans.append((buffer.data_ptr(), buffer.data_ptr() + span(buffer) * buffer.element_size()))
         original(kernel, config, programs, arguments)
 
     def checked(method, mask_place):

@@ -120,8 +120,8 @@ def verdict(kernel, config, gpu):
             compiled = compile_kernel(kernel, config, target)
     except Exception as error:
         return f"FAILED to compile: {type(error).__name__}: {str(error)[-600:]}"
-    sass = disassemble(compiled) if gpu.arch == "sm90" or config.rtx else ""
-    if gpu.arch == "sm90" and adds_to_an_unset_register(sass):
+    sass = disassemble(compiled) if gpu.arch == "sm90" else ""
+    if adds_to_an_unset_register(sass):
         return "FAILED: the assembler reads a register that it never set"
     if "q_desc" in kernel.arg_names and 2 * sass.count("WARPGROUP.DEPBAR") > sass.count("GMMA"):
         return "FAILED: the assembler ran out of registers, and waits after every product"
@@ -129,7 +129,7 @@ def verdict(kernel, config, gpu):
     if kernel.__name__ == "rtx_attention":
         if 2 * needs.shared + KIB > gpu.shared_memory:  # the driver takes 1 KiB for each program
             return f"FAILED: two programs of {needs.shared} bytes cannot share a processor"
-        if not (config.mask or config.piece) and "STL" in main_loop(sass):
+        if not (config.mask or config.piece) and "STL" in main_loop(disassemble(compiled)):
             return "FAILED: the main loop spills"
     if (getattr(needs, "tmem_size", 0) or 0) > TENSOR_MEMORY_COLUMNS:
         return f"FAILED with {needs.tmem_size} of {TENSOR_MEMORY_COLUMNS} columns of tensor memory"

@@ -13,6 +13,9 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from clearattn.ops import support
+from clearattn.ops.problem import span
+from harness import forget_gpu
 
 from .ptx.program import Program, parse
 
@@ -39,16 +42,11 @@ def compile_for_rtx(config):
     return parse(ptx), shared_bytes
 
 
-def span_of(buffer):
-    last = sum((size - 1) * stride for size, stride in zip(buffer.shape, buffer.stride(), strict=True))
-    return buffer.data_ptr(), buffer.data_ptr() + (last + 1) * buffer.element_size()
-
-
 def launch(config, programs, buffers, sizes, layer):
     code, shared_bytes = compile_for_rtx(config)
     floats = {name: np.float32(getattr(sizes, name)).view(np.uint32) for name in ("scale", "error_limit")}
     parameters = [*(buffer.data_ptr() for buffer in buffers), *np.hstack(sizes._replace(**floats)), layer]
-    spans = [span_of(buffer) for buffer in buffers if buffer.numel()]
+    spans = [(x.data_ptr(), x.data_ptr() + (span(x) + 1) * x.element_size()) for x in buffers if x.numel()]
     with np.errstate(all="ignore"):
         for number in range(programs):
             Program(number, parameters, spans, shared_bytes).run(*code)
@@ -57,21 +55,16 @@ def launch(config, programs, buffers, sizes, layer):
 @pytest.fixture(autouse=True)
 def emulated_rtx(monkeypatch):
     from clearattn.kernels import numerics, pipeline
-    from clearattn.ops import dispatch, support
 
     def bind(kernel, config, programs, device, original=pipeline.bind):
         if kernel is StandIn:
             return lambda stream, *arguments: launch(config, programs, *arguments)
         return original(kernel, config, programs, device)
 
-    def forget():
-        support.find_gpu.cache_clear()
-        dispatch.remembered_calls.clear()
-
     if numerics.INTERPRETED.value:
         monkeypatch.setitem(sys.modules, "clearattn.kernels.rtx", SimpleNamespace(rtx_attention=StandIn))
         monkeypatch.setattr(pipeline, "bind", bind)
         monkeypatch.setattr(support, "INTERPRETER_GPU", replace(support.INTERPRETER_GPU, gluon="RTX"))
-    forget()
+    forget_gpu()
     yield
-    forget()
+    forget_gpu()
